@@ -1,0 +1,24 @@
+#include "assay/operator/choice.h"
+
+#include <atomic>
+
+namespace assay {
+namespace {
+
+std::atomic<bool> tuned{true};
+
+}  // namespace
+
+bool tuned_kernels_enabled() { return tuned.load(std::memory_order_relaxed); }
+
+void enable_tuned_kernels(bool enabled) { tuned.store(enabled, std::memory_order_relaxed); }
+
+bool built_with_cuda() {
+#ifdef ASSAY_WITH_CUDA
+  return true;
+#else
+  return false;
+#endif
+}
+
+}  // namespace assay
