@@ -1,0 +1,79 @@
+#pragma once
+
+#include <cstdint>
+#include <limits>
+
+#include "assay/logits/kernel.h"
+#include "assay/logits/row_summary.h"
+
+// What every kernel does once a row, before or after its loop over the logits. The rules for
+// ignored and out-of-range labels live here. T is the logits' element type, and Real the type in
+// which the kernel does its per-row arithmetic.
+namespace assay::logits {
+
+ASSAY_HOST_DEVICE inline bool is_ignored(const Inputs& in, int64_t row) {
+  return in.labels != nullptr && in.has_ignore_index && in.labels[row] == in.ignore_index;
+}
+
+// The label's column, or -1 where it is absent, ignored or out of range.
+ASSAY_HOST_DEVICE inline int64_t label_column(const Inputs& in, int64_t row) {
+  if (in.labels == nullptr || is_ignored(in, row)) return -1;
+  const int64_t label = in.labels[row];
+  return label >= 0 && label < in.logits.length ? label : -1;
+}
+
+// Whether no result depends on the row's logits, so that any summary will do for finish_row.
+ASSAY_HOST_DEVICE inline bool can_skip(const ForwardArgs& args, int64_t row) {
+  return args.entropy == nullptr && is_ignored(args.in, row);
+}
+
+// Writes all of a row's outputs. The log-prob of an ignored label is 0, and of a bad one NaN.
+template <typename T, typename Real>
+ASSAY_HOST_DEVICE inline void finish_row(const ForwardArgs& args, int64_t row,
+                                         RowSummary<Real> summary) {
+  const Inputs& in = args.in;
+  if (args.entropy != nullptr) {
+    store_element(args.entropy, args.result_dtype, row, entropy(summary));
+  } else {
+    summary.weighted = 0;
+  }
+  static_cast<RowSummary<Wide<T>>*>(args.summaries)[row] = summary.template to<Wide<T>>();
+  if (in.labels == nullptr) return;
+
+  Real value = is_ignored(in, row) ? 0 : std::numeric_limits<Real>::quiet_NaN();
+  if (const int64_t column = label_column(in, row); column >= 0) {
+    const Real logit = widen(in.logits.row<T>(row)[column * in.logits.step]);
+    value = logprob(summary, logit, static_cast<Real>(in.scale));
+  }
+  store_element(args.logprobs, args.result_dtype, row, value);
+}
+
+// Whether the row's gradient is zeros whatever its logits hold, even NaN: it is padding.
+ASSAY_HOST_DEVICE inline bool has_no_gradient(const BackwardArgs& args, int64_t row) {
+  return is_ignored(args.in, row) &&
+         (args.grad_entropy == nullptr ||
+          load_element<double>(args.grad_entropy, args.result_dtype, row) == 0);
+}
+
+// The gradient of any other row. `at_label` belongs at label_column, unless that is -1. A bad
+// label makes `offset` NaN, and with it the whole row.
+template <typename T, typename Real>
+ASSAY_HOST_DEVICE inline RowGradient<Real> begin_row(const BackwardArgs& args, int64_t row) {
+  const Inputs& in = args.in;
+  Real label_logit = 0;
+  Real grad_logprob = 0;
+  if (const int64_t column = label_column(in, row); column >= 0) {
+    label_logit = widen(in.logits.row<T>(row)[column * in.logits.step]);
+    grad_logprob = load_element<Real>(args.grad_logprobs, args.result_dtype, row);
+  } else if (in.labels != nullptr && !is_ignored(in, row)) {
+    grad_logprob = std::numeric_limits<Real>::quiet_NaN();
+  }
+  const Real grad_entropy = args.grad_entropy == nullptr
+                                ? 0
+                                : load_element<Real>(args.grad_entropy, args.result_dtype, row);
+  const auto summary = static_cast<const RowSummary<Wide<T>>*>(args.summaries)[row];
+  return row_gradient(summary.template to<Real>(), label_logit, grad_logprob, grad_entropy,
+                      static_cast<Real>(in.scale));
+}
+
+}  // namespace assay::logits
