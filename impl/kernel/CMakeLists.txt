@@ -1,1 +1,1 @@
-target_sources(assay_kernels PRIVATE isa.cpp)
+target_sources(assay_kernels PRIVATE huge_pages.cpp isa.cpp)

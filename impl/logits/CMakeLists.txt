@@ -1,0 +1,3 @@
+target_sources(assay_core PRIVATE aten_version.cpp logits.cpp softmax_stats.cpp)
+target_sources(assay_kernels PRIVATE kernel_cpu.cpp)
+assay_cuda_kernels(kernel_cuda.cu)

@@ -1,1 +1,1 @@
-target_sources(assay_core PRIVATE choice.cpp)
+target_sources(assay_core PRIVATE choice.cpp parallel.cpp tensors.cpp)

@@ -1,0 +1,1 @@
+assay_test(logits_kernel_test SOURCES logits_kernel_test.cpp LIBRARIES assay_kernels)

@@ -1,0 +1,37 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <cstdint>
+#include <optional>
+#include <tuple>
+
+// Statistics of the softmax over the last dimension, from one read of the logits. All are
+// differentiable, and are also the operators assay::NAME. `dtype` is the result's; by default it is
+// that of the logits, or float32 under an accelerator's autocast.
+namespace assay {
+
+// The entropy of each row, in nats. `chunk_size` is checked, and has no effect on the result.
+at::Tensor entropy_from_logits(const at::Tensor& logits, int64_t chunk_size = 1,
+                               std::optional<at::ScalarType> dtype = std::nullopt);
+
+// The log-prob of each label. The labels may be fewer than the rows in any dimension. One equal to
+// `ignore_index` gives 0 and no gradient. Any other outside the vocabulary throws on the CPU, and
+// gives NaN elsewhere.
+at::Tensor logprobs_from_logits(const at::Tensor& logits, const at::Tensor& labels,
+                                std::optional<int64_t> ignore_index = std::nullopt,
+                                std::optional<at::ScalarType> dtype = std::nullopt);
+
+// The entropies in the shape (bsz, -1). A row that is no distribution, because it has a NaN, a +inf
+// or only -inf, throws c10::ValueError on the CPU, and gives NaN elsewhere.
+at::Tensor get_category_distribution_entropy(c10::SymInt bsz, const at::Tensor& logits,
+                                             std::optional<at::ScalarType> dtype = std::nullopt);
+
+// Log-probs and entropy of logits / temperature, both in the shape of the labels. `ignore_index`
+// does not affect the entropy.
+std::tuple<at::Tensor, at::Tensor> token_stats(const at::Tensor& logits, const at::Tensor& labels,
+                                               double temperature = 1.0,
+                                               std::optional<int64_t> ignore_index = std::nullopt,
+                                               std::optional<at::ScalarType> dtype = std::nullopt);
+
+}  // namespace assay

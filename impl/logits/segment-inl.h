@@ -1,0 +1,210 @@
+// The CPU's loops over one segment of one row. This header is compiled once for each Highway
+// target, so its guard toggles.
+#if defined(ASSAY_LOGITS_SEGMENT_INL_H_) == defined(HWY_TARGET_TOGGLE)
+#ifdef ASSAY_LOGITS_SEGMENT_INL_H_
+#undef ASSAY_LOGITS_SEGMENT_INL_H_
+#else
+#define ASSAY_LOGITS_SEGMENT_INL_H_
+#endif
+
+#include <hwy/cache_control.h>
+#include <hwy/highway.h>
+
+#include <algorithm>
+#include <cmath>
+#include <cstdint>
+#include <limits>
+#include <numbers>
+
+#include "assay/kernel/exp2-inl.h"
+#include "assay/kernel/vectors-inl.h"
+#include "assay/logits/row_summary.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace assay::logits::HWY_NAMESPACE {
+
+using namespace assay::HWY_NAMESPACE;
+
+// Logits are taken a block at a time. A block stays in L1 between the pass that finds its maximum
+// and the pass that sums it, and is short enough for float32 lanes to sum accurately.
+constexpr int64_t kBlock = 1024;
+
+// The loops take four vectors a step, to overlap the latencies of four polynomials.
+template <typename T>
+HWY_INLINE int64_t step_length() {
+  return 4 * static_cast<int64_t>(hn::Lanes(WideTag<T>()));
+}
+
+template <typename T>
+HWY_INLINE int64_t whole_steps(int64_t count) {
+  return (count + step_length<T>() - 1) / step_length<T>() * step_length<T>();
+}
+
+// Memory would sit idle during the arithmetic, so each step fetches its share of a later block.
+template <typename T>
+HWY_INLINE void prefetch_ahead(const T* step) {
+  constexpr uintptr_t kDistance = 2 * kBlock * sizeof(T);
+  for (uintptr_t byte = 0; byte < step_length<T>() * sizeof(T); byte += 64) {
+    hwy::Prefetch(
+        reinterpret_cast<const char*>(reinterpret_cast<uintptr_t>(step) + kDistance + byte));
+  }
+}
+
+// The block as contiguous whole steps: in place if it is that already, or else copied to `buffer`
+// and padded with -inf, which weighs nothing.
+template <typename T>
+HWY_INLINE const T* stage(const T* from, int64_t stride, int64_t count, T* buffer) {
+  const int64_t padded = whole_steps<T>(count);
+  if (stride == 1) {
+    if (count == padded) return from;
+    std::copy_n(from, count, buffer);
+  } else {
+    for (int64_t i = 0; i < count; ++i) buffer[i] = from[i * stride];
+  }
+  std::fill(buffer + count, buffer + padded, narrow<T>(-std::numeric_limits<Wide<T>>::infinity()));
+  return buffer;
+}
+
+// What the loop over a block must look out for. Most blocks need nothing.
+enum class Care : uint8_t {
+  kNone,
+  kUnderflow,  // Some logits are so far below the maximum that their weight is 0.
+  kPeak,       // That too, and the block holds a new maximum, one of which is left out of the sum.
+};
+
+// Turns logits into their distances below `max`, and those into weights.
+template <typename T>
+struct Weigher {
+  using Real = Wide<T>;
+
+  Weigher(Real row_max, double scale)
+      : max(row_max),
+        factor(static_cast<Real>(scale * std::numbers::log2e)),
+        floor(kLowestExponent<Real> / factor) {}
+
+  bool may_underflow(Real logit) const {
+    return (logit - max) * factor < kLowestExponent<Real> + 2;
+  }
+
+  template <bool kMayUnderflow>
+  HWY_INLINE WideVec<T> distance(WideVec<T> logits) const {
+    const auto below = hn::Sub(logits, hn::Set(WideTag<T>(), max));
+    return kMayUnderflow ? hn::Max(below, hn::Set(WideTag<T>(), floor)) : below;
+  }
+
+  template <bool kMayUnderflow>
+  HWY_INLINE WideVec<T> weight(WideVec<T> below) const {
+    return exp2_of_product<kMayUnderflow>(WideTag<T>(), below, hn::Set(WideTag<T>(), factor));
+  }
+
+  Real max;
+  Real factor;
+  Real floor;
+};
+
+struct BlockSums {
+  double weights;
+  double weighted_distances;
+};
+
+template <Care kCare, bool kEntropy, typename T>
+HWY_INLINE BlockSums sum_block(const T* block, int64_t count, const Weigher<T> weigher) {
+  constexpr bool kClamp = kCare != Care::kNone;
+  const WideTag<T> d;
+  const int64_t step = step_length<T>();
+  auto weights = hn::Zero(d);
+  auto weighted = hn::Zero(d);
+  auto peaks = hn::Zero(d);
+  const auto weigh = [&](WideVec<T>& x) HWY_ATTR {
+    x = weigher.template distance<kClamp>(x);
+    const auto weight = weigher.template weight<kClamp>(x);
+    if constexpr (kCare != Care::kPeak) return weight;
+    const auto peak = hn::IfThenElseZero(hn::Eq(x, hn::Zero(d)), weight);
+    peaks = hn::Add(peaks, peak);
+    return hn::Sub(weight, peak);
+  };
+  for (int64_t i = 0; i < count; i += step) {
+    prefetch_ahead(block + i);
+    WideVec<T> x0, x1, x2, x3;
+    load_pair(block + i, x0, x1);
+    load_pair(block + i + step / 2, x2, x3);
+    const auto w0 = weigh(x0), w1 = weigh(x1), w2 = weigh(x2), w3 = weigh(x3);
+    weights = hn::Add(weights, hn::Add(hn::Add(w0, w1), hn::Add(w2, w3)));
+    if constexpr (kEntropy) {
+      weighted = hn::Add(
+          weighted, hn::MulAdd(w3, x3, hn::MulAdd(w2, x2, hn::MulAdd(w1, x1, hn::Mul(w0, x0)))));
+    }
+  }
+  BlockSums sums{hn::GetLane(hn::SumOfLanes(d, weights)), 0};
+  if constexpr (kEntropy) sums.weighted_distances = hn::GetLane(hn::SumOfLanes(d, weighted));
+  if constexpr (kCare == Care::kPeak) sums.weights += hn::GetLane(hn::SumOfLanes(d, peaks)) - 1;
+  return sums;
+}
+
+template <bool kEntropy, typename T>
+RowSummary<double> summarize_segment(const T* logits, int64_t stride, int64_t length,
+                                     double scale) {
+  constexpr auto kInfinity = std::numeric_limits<Wide<T>>::infinity();
+  HWY_ALIGN T buffer[kBlock];
+  RowSummary<double> summary;
+  Weigher<T> weigher(-kInfinity, scale);
+  for (int64_t begin = 0; begin < length; begin += kBlock) {
+    const int64_t present = std::min(kBlock, length - begin);
+    const T* block = stage(logits + begin * stride, stride, present, buffer);
+    const int64_t count = whole_steps<T>(present);
+    const auto [min, max] = extremes(block, count);
+    if (!(max < kInfinity)) return RowSummary<double>::invalid();
+    if (max > weigher.max) {
+      weigher.max = max;
+      const BlockSums sums = sum_block<Care::kPeak, kEntropy>(block, count, weigher);
+      summary = merge(summary, {max, sums.weights, sums.weighted_distances * scale}, scale);
+    } else if (max > -kInfinity) {
+      const BlockSums sums = weigher.may_underflow(min)
+                                 ? sum_block<Care::kUnderflow, kEntropy>(block, count, weigher)
+                                 : sum_block<Care::kNone, kEntropy>(block, count, weigher);
+      summary.rest += sums.weights;
+      summary.weighted += sums.weighted_distances * scale;
+    }
+  }
+  return summary;
+}
+
+// Writes the gradient of every logit as if none were the label's. `row` holds no NaN, and `out` is
+// contiguous.
+template <typename T>
+void differentiate_segment(const T* logits, int64_t stride, int64_t length, double scale,
+                           const RowGradient<double>& row, T* out) {
+  using Real = Wide<T>;
+  const WideTag<T> d;
+  const int64_t step = step_length<T>();
+  const Weigher<T> weigher(static_cast<Real>(row.max), scale);
+  const auto offset = hn::Set(d, static_cast<Real>(row.offset));
+  const auto slope = hn::Set(d, static_cast<Real>(row.slope));
+  const auto scales = hn::Set(d, static_cast<Real>(scale));
+  const auto gradient = [&](WideVec<T> x) HWY_ATTR {
+    const auto below = weigher.template distance<true>(x);
+    return hn::Mul(weigher.template weight<true>(below),
+                   hn::MulAdd(slope, hn::Mul(below, scales), offset));
+  };
+
+  HWY_ALIGN T buffer[kBlock];
+  for (int64_t begin = 0; begin < length; begin += kBlock) {
+    const int64_t present = std::min(kBlock, length - begin);
+    const T* block = stage(logits + begin * stride, stride, present, buffer);
+    T* to = present == whole_steps<T>(present) ? out + begin : buffer;
+    for (int64_t i = 0; i < present; i += step) {
+      prefetch_ahead(block + i);
+      WideVec<T> x0, x1, x2, x3;
+      load_pair(block + i, x0, x1);
+      load_pair(block + i + step / 2, x2, x3);
+      store_pair(gradient(x0), gradient(x1), to + i);
+      store_pair(gradient(x2), gradient(x3), to + i + step / 2);
+    }
+    if (to == buffer) std::copy_n(buffer, present, out + begin);
+  }
+}
+
+}  // namespace assay::logits::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#endif

@@ -1,0 +1,256 @@
+// The operators assay::_softmax_stats and assay::_softmax_stats_backward: their outputs, their
+// choice of kernel, and the autograd that joins them.
+#include "assay/logits/softmax_stats.h"
+
+#include <ATen/ATen.h>
+#include <torch/csrc/autograd/custom_function.h>
+#include <torch/library.h>
+
+#include <vector>
+
+#include "assay/logits/aten_version.h"
+#include "assay/logits/kernel.h"
+#include "assay/operator/tensors.h"
+
+namespace assay::logits {
+namespace {
+
+using at::Tensor;
+using torch::autograd::AutogradContext;
+using torch::autograd::variable_list;
+using MaybeTensor = std::optional<Tensor>;
+using Outputs = std::tuple<Tensor, Tensor, Tensor>;  // Log-probs, entropy and summaries.
+
+MaybeTensor if_defined(const Tensor& tensor) {
+  return tensor.defined() ? MaybeTensor(tensor) : std::nullopt;
+}
+
+// "[0, 7]", for the first true element.
+std::string first_position(const Tensor& mask) {
+  const Tensor position = mask.nonzero()[0].contiguous();
+  return c10::str(at::IntArrayRef(position.const_data_ptr<int64_t>(), position.numel()));
+}
+
+void check_labels(const Request& request) {
+  const int64_t vocabulary = request.logits.size(-1);
+  const auto* labels = request.labels.const_data_ptr<int64_t>();
+  for (int64_t row = 0, rows = request.labels.numel(); row < rows; ++row) {
+    const int64_t label = labels[row];
+    TORCH_CHECK((label >= 0 && label < vocabulary) || label == request.ignore_index,
+                request.with_entropy ? "token_stats" : "logprobs_from_logits", ": label ", label,
+                " at ", first_position(request.labels == label), " is outside a vocabulary of ",
+                vocabulary,
+                label < 0 ? c10::str("; pass ignore_index=", label, " to skip padding") : "");
+  }
+}
+
+void check_distributions(const Tensor& entropy) {
+  const Tensor invalid = entropy.isnan();
+  TORCH_CHECK_VALUE(!invalid.any().item<bool>(),
+                    "get_category_distribution_entropy: the logits at ", first_position(invalid),
+                    " are not a distribution: they have a NaN, a +inf, or only -inf");
+}
+
+// A value for each row, as the kernels read them. The operators can be called directly, so this
+// does not trust the shape.
+Tensor per_row(const MaybeTensor& values, const Tensor& logits, at::ScalarType dtype) {
+  if (!values || !values->defined()) return {};
+  TORCH_CHECK(values->device() == logits.device() &&
+                  values->sizes() == logits.sizes().slice(0, logits.dim() - 1),
+              "_softmax_stats: needs a value for each row of ", logits.sizes(), " on ",
+              logits.device(), ", got ", values->sizes(), " on ", values->device());
+  return values->to(dtype).contiguous();
+}
+
+// The kernels accumulate narrower logits in float32, which is not enough for a float64 result.
+bool use_kernel(const Request& request) {
+  return use_tuned_kernel(request.logits) &&
+         (request.dtype != at::kDouble || request.logits.scalar_type() == at::kDouble);
+}
+
+Inputs kernel_inputs(Request& request) {
+  return {rows_of(request.logits), static_cast<const int64_t*>(data_or_null(request.labels)),
+          request.ignore_index.has_value(), request.ignore_index.value_or(0), request.scale};
+}
+
+void launch(const ForwardArgs& args, const Tensor& logits) {
+  if (logits.is_cpu()) return forward_cpu(args);
+#ifdef ASSAY_WITH_CUDA
+  const auto bytes = static_cast<int64_t>(forward_cuda_workspace_bytes(args));
+  const Tensor workspace = at::empty({bytes}, logits.options().dtype(at::kByte));
+  forward_cuda(args, workspace.mutable_data_ptr(), current_cuda_stream(logits));
+#endif
+}
+
+void launch(const BackwardArgs& args, const Tensor& logits) {
+  if (logits.is_cpu()) return backward_cpu(args);
+#ifdef ASSAY_WITH_CUDA
+  backward_cuda(args, current_cuda_stream(logits));
+#endif
+}
+
+// A result that is not wanted is an empty tensor. This is the fake kernel too.
+Outputs allocate_outputs(const Tensor& logits, const MaybeTensor& labels, at::ScalarType dtype,
+                         double /*scale*/, std::optional<int64_t> /*ignore_index*/,
+                         bool with_entropy, bool /*refuse_nan*/) {
+  TORCH_CHECK(logits.dim() > 0, "_softmax_stats: needs logits of one dimension or more");
+  std::vector<c10::SymInt> shape = logits.sym_sizes().vec();
+  shape.back() = 3;
+  const auto result = [&](bool wanted) {
+    const auto rows = c10::SymIntArrayRef(shape).slice(0, shape.size() - 1);
+    return wanted ? logits.new_empty_symint(rows, dtype) : logits.new_empty({0}, dtype);
+  };
+  return {result(labels && labels->defined()), result(with_entropy),
+          logits.new_empty_symint(shape, Request{logits, {}, dtype}.accumulation_dtype())};
+}
+
+Outputs run_forward(const Tensor& logits, const MaybeTensor& labels, at::ScalarType dtype,
+                    double scale, std::optional<int64_t> ignore_index, bool with_entropy,
+                    bool refuse_nan) {
+  const c10::DeviceGuard device(logits.device());
+  Outputs outputs =
+      allocate_outputs(logits, labels, dtype, scale, ignore_index, with_entropy, refuse_nan);
+  const auto& [logprobs, entropy, summaries] = outputs;
+  Request request{logits,      per_row(labels, logits, at::kLong), dtype, scale, ignore_index,
+                  with_entropy};
+  // Elsewhere, looking at the values would cost a synchronisation.
+  if (logits.is_cpu() && request.labels.defined()) check_labels(request);
+
+  if (logits.numel() == 0) {
+    for (const Tensor& output : {logprobs, entropy, summaries}) output.zero_();
+  } else if (use_kernel(request)) {
+    launch(ForwardArgs{kernel_inputs(request), kernel_dtype(dtype),
+                       request.labels.defined() ? logprobs.mutable_data_ptr() : nullptr,
+                       with_entropy ? entropy.mutable_data_ptr() : nullptr,
+                       summaries.mutable_data_ptr()},
+           logits);
+  } else {
+    forward_aten(request, {logprobs, entropy}, summaries);
+  }
+  if (logits.is_cpu() && refuse_nan) check_distributions(entropy);
+  return outputs;
+}
+
+Tensor allocate_gradient(const Tensor& logits, const MaybeTensor& /*labels*/,
+                         const Tensor& /*summaries*/, const MaybeTensor& /*grad_logprobs*/,
+                         const MaybeTensor& /*grad_entropy*/, at::ScalarType /*dtype*/,
+                         double /*scale*/, std::optional<int64_t> /*ignore_index*/) {
+  return logits.new_empty_symint(logits.sym_sizes());
+}
+
+Tensor run_backward(const Tensor& logits, const MaybeTensor& labels, const Tensor& summaries,
+                    const MaybeTensor& grad_logprobs, const MaybeTensor& grad_entropy,
+                    at::ScalarType dtype, double scale, std::optional<int64_t> ignore_index) {
+  const c10::DeviceGuard device(logits.device());
+  Tensor grad_logits = output_like(logits);
+  if (logits.numel() == 0) return grad_logits;
+
+  const Stats grads{per_row(grad_logprobs, logits, dtype), per_row(grad_entropy, logits, dtype)};
+  Request request{logits, per_row(labels, logits, at::kLong), dtype, scale, ignore_index};
+  const Tensor saved = summaries.contiguous();
+  TORCH_CHECK(request.labels.defined() == grads.logprobs.defined() &&
+                  saved.numel() == logits.numel() / logits.size(-1) * 3 &&
+                  saved.scalar_type() == request.accumulation_dtype() &&
+                  saved.device() == logits.device(),
+              "_softmax_stats_backward: needs the summaries of these logits, and labels exactly "
+              "when there is a gradient of log-probs");
+  if (use_kernel(request)) {
+    launch(BackwardArgs{kernel_inputs(request), saved.const_data_ptr(), kernel_dtype(dtype),
+                        data_or_null(grads.logprobs), data_or_null(grads.entropy),
+                        grad_logits.mutable_data_ptr()},
+           logits);
+  } else {
+    backward_aten(request, grads, saved, grad_logits);
+  }
+  return grad_logits;
+}
+
+template <typename Signature>
+auto find_operator(const char* name) {
+  return c10::Dispatcher::singleton().findSchemaOrThrow(name, "").typed<Signature>();
+}
+
+Outputs dispatch_forward(const Request& request) {
+  static const auto op = find_operator<decltype(run_forward)>("assay::_softmax_stats");
+  return op.call(request.logits, if_defined(request.labels), request.dtype, request.scale,
+                 request.ignore_index, request.with_entropy, request.refuse_nan);
+}
+
+struct SoftmaxStats : torch::autograd::Function<SoftmaxStats> {
+  // `logits` repeats request.logits, because autograd sees only tensors that are arguments.
+  static variable_list forward(AutogradContext* context, const Tensor& logits,
+                               const Request& request) {
+    const at::AutoDispatchBelowADInplaceOrView below_autograd;
+    auto [logprobs, entropy, summaries] = dispatch_forward(request);
+    context->save_for_backward({logits, request.labels, summaries});
+    context->saved_data["dtype"] = request.dtype;
+    context->saved_data["scale"] = request.scale;
+    context->saved_data["ignore_index"] = request.ignore_index;
+    context->set_materialize_grads(false);
+    variable_list constant{summaries};
+    if (!request.labels.defined()) constant.push_back(logprobs);
+    if (!request.with_entropy) constant.push_back(entropy);
+    context->mark_non_differentiable(constant);
+    return {logprobs, entropy, summaries};
+  }
+
+  static variable_list backward(AutogradContext* context, const variable_list& grad_outputs) {
+    static const auto op = find_operator<decltype(run_backward)>("assay::_softmax_stats_backward");
+    const Stats grads{grad_outputs[0], grad_outputs[1]};
+    if (!grads.logprobs.defined() && !grads.entropy.defined()) return {Tensor(), Tensor()};
+    const variable_list saved = context->get_saved_variables();
+    const Request request{saved[0], grads.logprobs.defined() ? saved[1] : Tensor(),
+                          context->saved_data["dtype"].toScalarType(),
+                          context->saved_data["scale"].toDouble(),
+                          context->saved_data["ignore_index"].toOptional<int64_t>()};
+    // Gradients are recorded here only under create_graph=True.
+    if (at::GradMode::is_enabled() && request.logits.sym_size(-1) > 0) {
+      return {backward_composite(request, grads), Tensor()};
+    }
+    const at::AutoDispatchBelowADInplaceOrView below_autograd;
+    return {
+        op.call(request.logits, if_defined(request.labels), saved[2], if_defined(grads.logprobs),
+                if_defined(grads.entropy), request.dtype, request.scale, request.ignore_index),
+        Tensor()};
+  }
+};
+
+Outputs record_forward(const Tensor& logits, const MaybeTensor& labels, at::ScalarType dtype,
+                       double scale, std::optional<int64_t> ignore_index, bool with_entropy,
+                       bool refuse_nan) {
+  const variable_list outputs =
+      SoftmaxStats::apply(logits, Request{logits, labels.value_or(Tensor()), dtype, scale,
+                                          ignore_index, with_entropy, refuse_nan});
+  return {outputs[0], outputs[1], outputs[2]};
+}
+
+}  // namespace
+
+Stats softmax_stats(const Request& request) {
+  if (needs_composite_derivative(request.logits) && request.logits.sym_size(-1) > 0) {
+    return forward_composite(request);
+  }
+  auto [logprobs, entropy, summaries] = dispatch_forward(request);
+  return {std::move(logprobs), std::move(entropy)};
+}
+
+TORCH_LIBRARY_FRAGMENT(assay, library) {
+  library.def(
+      "_softmax_stats(Tensor logits, Tensor? labels, ScalarType dtype, float scale, "
+      "int? ignore_index, bool with_entropy, bool refuse_nan) -> (Tensor, Tensor, Tensor)",
+      {at::Tag::pt2_compliant_tag});
+  library.impl("_softmax_stats", c10::DispatchKey::CompositeExplicitAutograd, run_forward);
+  library.impl("_softmax_stats", c10::DispatchKey::Meta, allocate_outputs);
+  library.impl("_softmax_stats", c10::DispatchKey::Autograd, record_forward);
+
+  library.def(
+      "_softmax_stats_backward(Tensor logits, Tensor? labels, Tensor summaries, "
+      "Tensor? grad_logprobs, Tensor? grad_entropy, ScalarType dtype, float scale, "
+      "int? ignore_index) -> Tensor",
+      {at::Tag::pt2_compliant_tag});
+  library.impl("_softmax_stats_backward", c10::DispatchKey::CompositeExplicitAutograd,
+               run_backward);
+  library.impl("_softmax_stats_backward", c10::DispatchKey::Meta, allocate_gradient);
+}
+
+}  // namespace assay::logits
