@@ -11,4 +11,5 @@ function(assay_test name)
 endfunction()
 
 add_subdirectory(impl)
+add_subdirectory(cuda)
 add_subdirectory(bench)

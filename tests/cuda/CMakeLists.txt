@@ -1,0 +1,18 @@
+# The CUDA kernels, compiled as C++ and run on the host. This needs no CUDA toolkit.
+
+# The sanitizers stand in for a GPU's faults on misaligned and out-of-bounds accesses.
+set(sanitize -fsanitize=address,undefined -fno-sanitize-recover=all)
+
+add_library(assay_emulator STATIC emulator/emulator.cpp emulator/fibre.cpp)
+target_include_directories(assay_emulator PUBLIC emulator "${PROJECT_BINARY_DIR}/include")
+target_compile_options(assay_emulator INTERFACE ${sanitize} -O1 -fno-strict-aliasing
+                                                -Wno-unknown-pragmas)
+target_link_options(assay_emulator INTERFACE ${sanitize})
+
+set(kernels "${PROJECT_SOURCE_DIR}/impl/logits/kernel_cuda.cu")
+set_source_files_properties(${kernels} PROPERTIES LANGUAGE CXX)
+
+assay_test(
+  cuda_emulated_test
+  SOURCES emulator_test.cpp logits_problem.cpp logits_test.cpp pieces_test.cpp ${kernels}
+  LIBRARIES assay_emulator)

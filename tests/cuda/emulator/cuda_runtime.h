@@ -1,0 +1,124 @@
+#pragma once
+
+// Stands in for the toolkit's header of this name: the part of it that the kernels use.
+
+#include <math.h>
+
+#include <bit>
+#include <concepts>
+#include <cstdint>
+#include <cstring>
+#include <utility>
+
+#include "emulator.h"
+
+#define __host__
+#define __device__
+#define __global__
+#define __forceinline__ inline
+#define __launch_bounds__(...)
+#define __shared__ static  // One block runs at a time.
+
+struct dim3 {
+  constexpr dim3(unsigned x = 1) : x(x) {}
+  unsigned x;
+};
+inline dim3 threadIdx, blockIdx, blockDim, gridDim;
+
+// UBSan enforces this alignment, as a GPU does.
+struct alignas(16) uint4 {
+  unsigned x, y, z, w;
+};
+
+// Launches
+
+using cudaStream_t = struct CUstream_st*;
+enum cudaError_t : uint8_t { cudaSuccess = 0, cudaErrorInvalidConfiguration = 9 };
+
+struct cudaLaunchConfig_t {
+  dim3 gridDim, blockDim;
+  cudaStream_t stream;
+};
+
+inline const char* cudaGetErrorString(cudaError_t error) {
+  return error == cudaSuccess ? "no error" : "invalid configuration argument";
+}
+
+inline cudaError_t cudaGetLastError() { return cudaSuccess; }
+
+template <class... Parameters, class... Arguments>
+cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t* config, void (*kernel)(Parameters...),
+                               Arguments&&... arguments) {
+  const unsigned blocks = config->gridDim.x;
+  const unsigned threads = config->blockDim.x;
+  if (blocks == 0 || blocks > INT32_MAX || threads == 0 || threads > 1024) {
+    return cudaErrorInvalidConfiguration;
+  }
+  assay::emulator::run_grid(blocks, threads, [&] { kernel(arguments...); });
+  return cudaSuccess;
+}
+
+// Meeting points
+
+inline void __syncthreads(int line = __builtin_LINE()) { assay::emulator::meet_block(line); }
+
+inline void __syncwarp(unsigned mask = ~0U, int line = __builtin_LINE()) {
+  assay::emulator::meet_warp(mask, 0, line);
+}
+
+template <class T>
+T __shfl_sync(unsigned mask, T value, unsigned lane, int line = __builtin_LINE()) {
+  static_assert(sizeof(T) == 4 || sizeof(T) == 8);
+  uint64_t bits = 0;
+  std::memcpy(&bits, &value, sizeof(T));
+  bits = assay::emulator::meet_warp(mask, bits, line)[lane % assay::emulator::kLanes];
+  std::memcpy(&value, &bits, sizeof(T));
+  return value;
+}
+
+template <class T>
+T __shfl_xor_sync(unsigned mask, T value, unsigned lane_mask, int line = __builtin_LINE()) {
+  return __shfl_sync(mask, value, threadIdx.x ^ lane_mask, line);
+}
+
+template <class T>
+T __shfl_down_sync(unsigned mask, T value, unsigned delta, int line = __builtin_LINE()) {
+  const unsigned lane = threadIdx.x % assay::emulator::kLanes;
+  return __shfl_sync(mask, value, lane + delta < assay::emulator::kLanes ? lane + delta : lane,
+                     line);
+}
+
+inline unsigned __ballot_sync(unsigned mask, int predicate, int line = __builtin_LINE()) {
+  const auto& votes = assay::emulator::meet_warp(mask, predicate != 0, line);
+  unsigned ballot = 0;
+  for (int lane = 0; lane < assay::emulator::kLanes; ++lane) ballot |= votes[lane] << lane;
+  return ballot;
+}
+
+// Memory. Fibres switch only at meeting points, so every access is atomic and ordered.
+
+inline void __threadfence() {}
+
+// Integers only: a floating-point atomic would make a result depend on the schedule.
+template <std::integral T>
+T atomicAdd(T* address, std::type_identity_t<T> value) {
+  return std::exchange(*address, *address + value);
+}
+
+template <class T>
+T __ldg(const T* address) {
+  return *address;
+}
+
+template <class T>
+void __stwb(T* address, T value) {
+  *address = value;
+}
+
+// Arithmetic
+
+inline unsigned __funnelshift_r(unsigned low, unsigned high, unsigned shift) {
+  return static_cast<unsigned>((uint64_t{high} << 32 | low) >> (shift % 32));
+}
+
+inline float __uint_as_float(unsigned bits) { return std::bit_cast<float>(bits); }

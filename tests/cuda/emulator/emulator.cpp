@@ -1,0 +1,121 @@
+#include "emulator.h"
+
+#include <algorithm>
+#include <cstdio>
+#include <cstdlib>
+#include <deque>
+#include <span>
+#include <utility>
+#include <vector>
+
+#include "cuda_runtime.h"
+#include "fibre.h"
+
+namespace assay::emulator {
+namespace {
+
+enum class State : uint8_t { kReady, kAtWarp, kAtBlock, kReturned };
+
+struct Thread {
+  Fibre* fibre = nullptr;
+  State state = State::kReady;
+  int line = 0;
+  uint64_t value = 0;
+};
+
+Schedule schedule;
+const std::function<void()>* kernel = nullptr;
+Thread* current = nullptr;
+std::array<uint64_t, kLanes> exchanged;
+
+[[noreturn]] void fail(const char* what, int line) {
+  std::fprintf(stderr, "emulator: %s (line %d, block %u)\n", what, line, blockIdx.x);
+  std::abort();
+}
+
+unsigned in_order(unsigned turn, unsigned count) {
+  return schedule.order == Order::kAscending ? turn : count - 1 - turn;
+}
+
+void wait(State state, int line) {
+  current->state = state;
+  current->line = line;
+  current->fibre->suspend();
+}
+
+// Fibres outlive a launch, since making one costs system calls.
+Fibre& fibre(unsigned index) {
+  static std::deque<Fibre> fibres;
+  while (fibres.size() <= index) {
+    fibres.emplace_back([] {
+      for (;;) {
+        (*kernel)();
+        wait(State::kReturned, 0);
+      }
+    });
+  }
+  return fibres[index];
+}
+
+// Lets `threads` go on if they have all met at `state`. Returns false if none of them has.
+bool release(std::span<Thread> threads, State state, const char* complaint) {
+  const auto waiting = std::ranges::find(threads, state, &Thread::state);
+  if (waiting == threads.end()) return false;
+  const int line = waiting->line;
+  for (Thread& thread : threads) {
+    if (thread.state != state || thread.line != line) fail(complaint, line);
+    thread.state = State::kReady;
+  }
+  return true;
+}
+
+void run_warp(std::span<Thread> block, unsigned first) {
+  const auto warp = block.subspan(first, std::min<size_t>(kLanes, block.size() - first));
+  do {
+    for (unsigned turn = 0; turn < warp.size(); ++turn) {
+      const unsigned lane = in_order(turn, warp.size());
+      threadIdx.x = first + lane;
+      current = &warp[lane];
+      current->fibre->resume();
+    }
+    std::ranges::transform(warp, exchanged.begin(), &Thread::value);
+  } while (release(warp, State::kAtWarp, "not every lane reached a warp operation"));
+}
+
+void run_block(std::span<Thread> block) {
+  const unsigned warps = (block.size() + kLanes - 1) / kLanes;
+  do {
+    for (unsigned turn = 0; turn < warps; ++turn) run_warp(block, in_order(turn, warps) * kLanes);
+  } while (release(block, State::kAtBlock, "not every thread reached a barrier"));
+}
+
+}  // namespace
+
+ScopedSchedule::ScopedSchedule(Schedule next) : previous_(std::exchange(schedule, next)) {}
+
+ScopedSchedule::~ScopedSchedule() { schedule = previous_; }
+
+void run_grid(unsigned blocks, unsigned threads, const std::function<void()>& thread) {
+  kernel = &thread;
+  gridDim = dim3(blocks);
+  blockDim = dim3(threads);
+  std::vector<Thread> block(threads);
+  for (unsigned index = 0; index < threads; ++index) block[index].fibre = &fibre(index);
+  for (unsigned turn = 0; turn < std::min(blocks, schedule.max_blocks); ++turn) {
+    blockIdx.x = in_order(turn, blocks);
+    run_block(block);
+  }
+  kernel = nullptr;
+  current = nullptr;
+}
+
+void meet_block(int line) { wait(State::kAtBlock, line); }
+
+const std::array<uint64_t, kLanes>& meet_warp(unsigned mask, uint64_t value, int line) {
+  if (mask != ~0U || blockDim.x % kLanes != 0) fail("only whole warps are emulated", line);
+  current->value = value;
+  wait(State::kAtWarp, line);
+  return exchanged;
+}
+
+}  // namespace assay::emulator

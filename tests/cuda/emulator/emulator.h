@@ -1,0 +1,47 @@
+#pragma once
+
+// CUDA's execution model on one host thread, so that a C++ compiler can build a .cu file and run
+// its kernels without a GPU. Blocks run one after another. The threads of a block are fibres, and
+// a warp runs as far as it can before the next one starts, so a missing barrier gives a wrong
+// result every time. Grids and blocks have one dimension.
+
+#include <array>
+#include <cstdint>
+#include <functional>
+
+namespace assay::emulator {
+
+inline constexpr int kLanes = 32;
+
+// The order in which blocks, warps and lanes take turns. No result may depend on it.
+enum class Order : uint8_t { kAscending, kDescending };
+
+struct Schedule {
+  Order order = Order::kAscending;
+  // Runs only this many blocks of each grid, to sample one that is too large to emulate.
+  unsigned max_blocks = ~0U;
+};
+
+// Sets the schedule of all launches during its lifetime.
+class ScopedSchedule {
+ public:
+  explicit ScopedSchedule(Schedule schedule);
+  ScopedSchedule(const ScopedSchedule&) = delete;
+  ScopedSchedule& operator=(const ScopedSchedule&) = delete;
+  ~ScopedSchedule();
+
+ private:
+  Schedule previous_;
+};
+
+// Runs `thread` once for each thread of the grid.
+void run_grid(unsigned blocks, unsigned threads, const std::function<void()>& thread);
+
+// The two meeting points. Every thread of the block, or every lane of the warp, must arrive from
+// the same `line`; otherwise the program aborts. That is stricter than a GPU, which lets threads
+// that have returned stay away.
+void meet_block(int line);
+// Returns the value that each lane brought.
+const std::array<uint64_t, kLanes>& meet_warp(unsigned mask, uint64_t value, int line);
+
+}  // namespace assay::emulator

@@ -1,0 +1,47 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <vector>
+
+#include "assay/logits/kernel.h"
+
+namespace assay::logits {
+
+inline constexpr int64_t kIgnored = -100;
+
+int64_t element_bytes(DType dtype);
+
+// Seeded noise in [-12, 12), as a function of position alone.
+double noise(int64_t row, int64_t column);
+
+// Inputs for both passes, in memory that the caller owns.
+struct Problem {
+  Rows logits;
+  std::vector<int64_t> labels;  // Empty for no log-probs.
+  bool entropy = true;
+  double scale = 1;
+  int gradient_skew = 0;  // Elements from a 16-byte boundary to the start of the gradient.
+
+  Inputs inputs() const {
+    return {logits, labels.empty() ? nullptr : labels.data(), true, kIgnored, scale};
+  }
+};
+
+// Per-row results are float64 for float64 logits, and otherwise float32.
+struct Results {
+  std::vector<double> logprobs, entropy, gradient;
+  bool operator==(const Results&) const = default;
+};
+
+// Sets every logit that the view holds.
+void fill(const Rows& logits, const std::function<double(int64_t, int64_t)>& value);
+
+// Runs both kernels on poisoned outputs and workspace, each of exactly the size it needs. With
+// `planned_rows` the kernels are told of that many rows, and the schedule must stop them in time.
+Results run_kernels(const Problem& problem, int64_t planned_rows = 0);
+
+// Compares with the definitions, evaluated in long double.
+void expect_exact(const Problem& problem, const Results& results);
+
+}  // namespace assay::logits
