@@ -1,5 +1,11 @@
 // Shares rows out among threads. Rows are cut into segments of a fixed length, whose summaries are
 // merged from left to right, so a row's bits depend on neither the thread count nor its batch.
+
+// On x86 GCC otherwise emits a step's four polynomials one after another, and they stall.
+#if defined(__GNUC__) && !defined(__clang__)
+#pragma GCC optimize("schedule-insns", "sched-pressure")
+#endif
+
 #include <algorithm>
 #include <cmath>
 #include <limits>
@@ -19,12 +25,12 @@
 namespace assay::logits::HWY_NAMESPACE {
 namespace {
 
-constexpr int64_t kSegment = 16 * kBlock;
+constexpr int64_t kSegment = 32768;
 
 int64_t segments_per_row(const Rows& logits) { return (logits.length + kSegment - 1) / kSegment; }
 
 // How many pieces of this length are worth waking a thread for. Even a tiny piece has a set-up.
-int64_t grain(int64_t length) { return std::max<int64_t>(1, 2 * kSegment / (length + 256)); }
+int64_t grain(int64_t length) { return std::max<int64_t>(1, kSegment / (length + 256)); }
 
 template <typename T>
 RowSummary<double> summarize(const ForwardArgs& args, int64_t row, int64_t segment) {

@@ -27,7 +27,7 @@ using namespace assay::HWY_NAMESPACE;
 
 // Logits are taken a block at a time. A block stays in L1 between the pass that finds its maximum
 // and the pass that sums it, and is short enough for float32 lanes to sum accurately.
-constexpr int64_t kBlock = 1024;
+constexpr int64_t kBlock = std::min<int64_t>(2048, 256 * HWY_LANES(float));
 
 // The loops take four vectors a step, to overlap the latencies of four polynomials.
 template <typename T>
@@ -43,7 +43,7 @@ HWY_INLINE int64_t whole_steps(int64_t count) {
 // Memory would sit idle during the arithmetic, so each step fetches its share of a later block.
 template <typename T>
 HWY_INLINE void prefetch_ahead(const T* step) {
-  constexpr uintptr_t kDistance = 2 * kBlock * sizeof(T);
+  constexpr uintptr_t kDistance = 2048 * sizeof(T) + 1024;
   for (uintptr_t byte = 0; byte < step_length<T>() * sizeof(T); byte += 64) {
     hwy::Prefetch(
         reinterpret_cast<const char*>(reinterpret_cast<uintptr_t>(step) + kDistance + byte));

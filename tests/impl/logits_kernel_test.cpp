@@ -149,7 +149,7 @@ class LogitsKernel : public testing::TestWithParam<int64_t> {
 
 TEST_P(LogitsKernel, IsAccurateAroundVectorBlockAndSegmentBoundaries) {
   for (const Format& format : kFormats) {
-    for (const int64_t length : {1, 2, 31, 32, 33, 65, 1023, 1024, 1025, 16384, 16385, 50257}) {
+    for (const int64_t length : {1, 2, 31, 32, 33, 65, 2047, 2048, 2049, 32768, 32769, 70001}) {
       expect_accurate(format, {normal_logits(length), length - 1});
     }
   }
@@ -159,23 +159,23 @@ TEST_P(LogitsKernel, IsAccurateWithNegativeLogitsTemperaturesAndStrides) {
   for (const Format& format : kFormats) {
     expect_accurate(format, {normal_logits(3000, -100), 7});
     expect_accurate(format, {normal_logits(3000, 1e4), 7});
-    expect_accurate(format, {normal_logits(17000), 16384, 1 / 0.7, 3});
+    expect_accurate(format, {normal_logits(34000), 32768, 1 / 0.7, 3});
   }
 }
 
 TEST_P(LogitsKernel, FollowsAMaximumThatKeepsRisingOrRepeats) {
-  std::vector<double> rising(20000);
-  for (size_t i = 0; i < rising.size(); ++i) rising[i] = 1e-3 * static_cast<double>(i);
+  std::vector<double> rising(40000);
+  for (size_t i = 0; i < rising.size(); ++i) rising[i] = 5e-4 * static_cast<double>(i);
   for (const Format& format : kFormats) {
     expect_accurate(format, {rising, 0});
-    expect_accurate(format, {std::vector<double>(20000, 2.5), 0});
+    expect_accurate(format, {std::vector<double>(40000, 2.5), 0});
   }
 }
 
 TEST_P(LogitsKernel, KeepsTheDigitsOfAPeakedRow) {
   for (const Format& format : kFormats) {
-    for (const int64_t peak : {0, 5000, 19999}) {
-      Problem problem{normal_logits(20000), peak};
+    for (const int64_t peak : {0, 5000, 39999}) {
+      Problem problem{normal_logits(40000), peak};
       problem.logits[peak] = 40;
       expect_accurate(format, problem);
     }
@@ -185,14 +185,14 @@ TEST_P(LogitsKernel, KeepsTheDigitsOfAPeakedRow) {
 TEST_P(LogitsKernel, GivesMaskedLogitsNoWeight) {
   for (const Format& format : kFormats) {
     for (const double mask : {-kInf, -format.largest, -2e4}) {
-      Problem problem{normal_logits(20000), 18001};
-      std::fill_n(problem.logits.begin(), 17500, mask);
-      problem.logits[19000] = mask;
+      Problem problem{normal_logits(40000), 36001};
+      std::fill_n(problem.logits.begin(), 35000, mask);
+      problem.logits[38000] = mask;
       expect_accurate(format, problem);
 
       std::fill(problem.logits.begin(), problem.logits.end(), mask);
       problem.logits[problem.label] = format.largest;
-      EXPECT_EQ(run(format.dtype, problem), (Result{0, 0, std::vector<double>(20000)}));
+      EXPECT_EQ(run(format.dtype, problem), (Result{0, 0, std::vector<double>(40000)}));
     }
   }
 }
@@ -204,10 +204,10 @@ TEST_P(LogitsKernel, MakesTheWholeRowNaNWhenItIsNoDistribution) {
     EXPECT_TRUE(std::ranges::all_of(result.gradient, [](double g) { return std::isnan(g); }));
   };
   for (const Format& format : kFormats) {
-    expect_nan(format.dtype, {std::vector<double>(17000, -kInf)});
+    expect_nan(format.dtype, {std::vector<double>(34000, -kInf)});
     for (const double bad : {kNaN, -kNaN, kInf}) {
-      for (const int64_t column : {1, 5000, 16999}) {
-        Problem problem{normal_logits(17000)};
+      for (const int64_t column : {1, 5000, 33999}) {
+        Problem problem{normal_logits(34000)};
         problem.logits[column] = bad;
         expect_nan(format.dtype, problem);
       }

@@ -43,7 +43,9 @@ def sample(*shape, dtype=torch.float32, device="cpu", seed=0):
 
 
 def exact_stats(logits, labels, temperature=1.0):
-    logp = (logits.double() / temperature).log_softmax(-1)
+    # log_softmax sums in sequence, and is itself off by 4e-12 over a large vocabulary.
+    shifted = (logits.double() - logits.detach().amax(-1, keepdim=True)) / temperature
+    logp = shifted - shifted.logsumexp(-1, keepdim=True)
     entropy = -(logp.exp() * logp.clamp_min(-1000)).sum(-1)
     return logp.gather(-1, labels.unsqueeze(-1)).squeeze(-1), entropy
 
@@ -336,7 +338,7 @@ def test_compiles_to_one_graph_for_all_shapes(device):
 @settings(max_examples=60, derandomize=True, deadline=None, database=None)
 @given(
     rows=st.lists(st.integers(0, 3), max_size=3),
-    vocabulary=st.integers(1, 130) | st.integers(1000, 20000),
+    vocabulary=st.integers(1, 130) | st.integers(1000, 40000),
     start=st.integers(0, 3),
     step=st.integers(1, 2),
     masked=st.floats(0, 1),
