@@ -1,4 +1,4 @@
-find_package(hwy REQUIRED)
+find_package(hwy REQUIRED GLOBAL)
 
 # Headers are included as "assay/FAMILY/FILE.h".
 file(MAKE_DIRECTORY "${PROJECT_BINARY_DIR}/include")

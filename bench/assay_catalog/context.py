@@ -1,0 +1,72 @@
+"""What a case builds its inputs from."""
+
+import math
+import zlib
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+
+@dataclass(kw_only=True)
+class Context:
+    """The place where a case runs, and random numbers with the same bits on every platform.
+
+    Each draw differs from the last, and between ranks unless it is `shared`. To keep the bits
+    portable, transform draws only by operations that round exactly (+, -, *, /, casts, comparing).
+    """
+
+    key: str
+    variant: int
+    """0, or 1 for new values of the same shapes, which expose a cached result."""
+    device: torch.device
+    rank: int
+    world: int
+    scratch: str
+    """A folder that the ranks of one machine share, and that is removed after the run."""
+    fill: Callable[[Tensor, int, bool, float, float], None]
+    """The harness's generator: `fill(out, seed, normal, scale, shift)`."""
+    draws: int = 0
+
+    def folder(self, name: str) -> Path:
+        path = Path(self.scratch, name)
+        path.mkdir(parents=True, exist_ok=True)
+        return path
+
+    def normal(
+        self,
+        shape: Sequence[int],
+        dtype: torch.dtype = torch.float32,
+        *,
+        std: float = 1.0,
+        mean: float = 0.0,
+        shared: bool = False,
+    ) -> Tensor:
+        return self._draw(shape, dtype, shared, True, std, mean).to(self.device)
+
+    def uniform(
+        self, shape: Sequence[int], dtype: torch.dtype = torch.float32, *, shared: bool = False
+    ) -> Tensor:
+        """Between 0 and 1, before rounding to `dtype`."""
+        return self._draw(shape, dtype, shared, False, 1.0, 0.0).to(self.device)
+
+    def integers(self, shape: Sequence[int], below: int, *, shared: bool = False) -> Tensor:
+        return self._draw(shape, torch.float64, shared, False, below, 0.0).long().to(self.device)
+
+    def _draw(
+        self,
+        shape: Sequence[int],
+        dtype: torch.dtype,
+        shared: bool,
+        normal: bool,
+        scale: float,
+        shift: float,
+    ) -> Tensor:
+        self.draws += 1
+        stream = f"{self.key} {self.variant} {self.draws} {-1 if shared else self.rank}"
+        wide = torch.promote_types(dtype, torch.float32)
+        out = torch.empty(math.prod(shape), dtype=wide, device="cpu")
+        self.fill(out, zlib.crc32(stream.encode()), normal, scale, shift)
+        return out.to(dtype).reshape(shape)

@@ -1,0 +1,365 @@
+"""Records for log-probs and entropy. The four utilities share their cases."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from assay_reference.exact import logits as exact
+
+from .context import Context
+from .model import real_logits
+from .record import (
+    FLOATS,
+    Bound,
+    Call,
+    Case,
+    Divergence,
+    Function,
+    Record,
+    Tolerance,
+    Workload,
+    dtype_name,
+)
+
+F64, F32, BF16, F16 = FLOATS
+QWEN_VOCABULARY = 151_936
+
+Sample = Callable[[Context], tuple[Tensor, Tensor]]
+"""Makes logits and labels."""
+
+_ROUNDS_TERMS = "the original rounds every log-prob and probability to 16 bits before it sums them"
+_ZERO_TIMES_INF = Divergence("the original computes 0 * -inf, which is NaN, for a masked token")
+_CLAMP_OVERFLOWS = Divergence(
+    "the original clamps -inf to the lowest float, which overflows in the gradient and gives NaN"
+)
+
+
+@dataclass(frozen=True)
+class _Subject:
+    """How one utility takes logits and labels, and which of the two results it returns."""
+
+    name: str
+    exact: Function
+    arguments: Callable[[Tensor, Tensor], tuple[Any, ...]]
+    logprobs: bool = False
+    entropy: bool = False
+
+    def forward(self, name: str, dtype: torch.dtype, sample: Sample, /, **keywords: Any) -> Case:
+        def inputs(context: Context) -> Call:
+            return Call(*self.arguments(*sample(context)), **keywords)
+
+        return Case(name, inputs, dtype, additions=self._additions(keywords))
+
+    def backward(self, name: str, dtype: torch.dtype, sample: Sample, /, **keywords: Any) -> Case:
+        def inputs(context: Context) -> Call:
+            logits, labels = sample(context)
+            draws = context.normal((2, *labels.shape))
+            # Away from 0, where any gradient would pass, and from 1, where an ignored one would.
+            upstream = (draws / 2 + draws.sign() * 1.25).to(keywords.get("dtype", logits.dtype))
+            return Call(logits, labels, upstream, **keywords)
+
+        return Case(
+            f"{name}, backward",
+            inputs,
+            dtype,
+            drive=self._differentiate,
+            exact=self._exact_gradient,
+            additions=self._additions(keywords),
+        )
+
+    def both(self, name: str, dtype: torch.dtype, sample: Sample, /, **keywords: Any) -> list[Case]:
+        return [make(name, dtype, sample, **keywords) for make in (self.forward, self.backward)]
+
+    @staticmethod
+    def _additions(keywords: dict[str, Any]) -> list[str]:
+        return [keyword for keyword in keywords if keyword in ("dtype", "ignore_index")]
+
+    def _differentiate(
+        self, utility: Function, logits: Tensor, labels: Tensor, upstream: Tensor, **keywords: Any
+    ) -> dict[str, Any]:
+        logits = logits.detach().requires_grad_()
+        result = utility(*self.arguments(logits, labels), **keywords)
+        if self.logprobs and self.entropy:
+            seeds: Any = tuple(upstream)
+        else:
+            seeds = upstream[int(self.entropy)].reshape(result.shape)
+        return {"value": result, "gradient": torch.autograd.grad(result, logits, seeds)[0]}
+
+    def _exact_gradient(
+        self, logits: Tensor, labels: Tensor, upstream: Tensor, **keywords: Any
+    ) -> dict[str, Any]:
+        value = self.exact(*self.arguments(logits, labels), **keywords)
+        keywords.pop("dtype", None)
+        seeds = upstream[0] * self.logprobs, upstream[1] * self.entropy
+        gradient = exact.token_stats_gradient(logits, labels, *seeds, **keywords)
+        return {"value": value, "gradient": gradient}
+
+
+def _random(
+    shape: Sequence[int],
+    dtype: torch.dtype,
+    view: Callable[[Tensor], Tensor] = lambda logits: logits,
+    std: float = 2.0,
+    mean: float = 0.0,
+) -> Sample:
+    def sample(context: Context) -> tuple[Tensor, Tensor]:
+        logits = view(context.normal(shape, dtype, std=std, mean=mean))
+        return logits, context.integers(logits.shape[:-1], logits.shape[-1])
+
+    return sample
+
+
+def _literal(rows: list[Any], dtype: torch.dtype = F32) -> Sample:
+    def sample(context: Context) -> tuple[Tensor, Tensor]:
+        logits = torch.tensor(rows, dtype=dtype, device=context.device)
+        return logits, exact.any_labels(logits)
+
+    return sample
+
+
+def _edited(sample: Sample, edit: Callable[[Tensor, Tensor], object]) -> Sample:
+    def edited(context: Context) -> tuple[Tensor, Tensor]:
+        logits, labels = sample(context)
+        edit(logits, labels)
+        return logits, labels
+
+    return edited
+
+
+def _masked(dtype: torch.dtype, mask: float, vocabulary: int = 1500) -> Sample:
+    """Only the last tokens are allowed, so a kernel meets whole blocks of masked ones first."""
+
+    def edit(logits: Tensor, labels: Tensor) -> None:
+        logits[..., :-40] = mask
+        labels.remainder_(40).add_(vocabulary - 40)
+
+    return _edited(_random((2, vocabulary), dtype), edit)
+
+
+def _peak_at_the_ends(logits: Tensor, labels: Tensor) -> None:
+    logits[0, 0] = logits[1, -1] = 12
+    labels[0], labels[1] = logits.shape[-1] - 1, 0
+
+
+def _padded(dtype: torch.dtype) -> Sample:
+    return _edited(_random((2, 4, 301), dtype), lambda _, labels: labels[:, 2:].fill_(-100))
+
+
+def _declare(cases: Sequence[Case], divergence: Divergence | None) -> list[Case]:
+    return [replace(case, divergence=divergence) for case in cases]
+
+
+def _shape_cases(subject: _Subject) -> Iterator[Case]:
+    for dtype in FLOATS:
+        yield from subject.both("batch", dtype, _random((2, 3, 97), dtype))
+        shifted = _random((2, 4, 131), dtype, lambda logits: logits[:, :-1])
+        yield from subject.both("all but the last position", dtype, shifted)
+        unaligned = _random((3, 260), dtype, lambda logits: logits[:, 1:-2])
+        yield from subject.both("unaligned rows", dtype, unaligned)
+    yield from subject.both("transposed", F32, _random((67, 5), F32, torch.t))
+    yield from subject.both("five dimensions", F32, _random((2, 1, 3, 2, 19), F32))
+    yield from subject.both("one token", F32, _random((4, 1), F32))
+    yield subject.forward("many short rows", F32, _random((3001, 5), F32))
+    yield subject.forward("expanded", F32, _random((1, 50), F32, lambda x: x.expand(3, 50)))
+    odd = _edited(_random((3, 50_257), F32), _peak_at_the_ends)
+    yield from subject.both("vocabulary of 50257", F32, odd)
+    yield from subject.both("one long row", F64, _random((1, 262_147), F64))
+
+
+def _value_cases(subject: _Subject) -> Iterator[Case]:
+    yield from subject.both("peaked", F32, _random((4, 500), F32, std=30))
+    for mean in (300, -300):
+        yield from subject.both(f"values near {mean}", F32, _random((3, 200), F32, mean=mean))
+    yield from subject.both("masked with -1e9", F32, _masked(F32, -1e9))
+    yield subject.forward("masked with the lowest float", F32, _masked(F32, torch.finfo(F32).min))
+
+    masked = [
+        *subject.both("0, 0, -inf", F32, _literal([[0, 0, -math.inf]])),
+        *(case for d in FLOATS for case in subject.both("masked", d, _masked(d, -math.inf))),
+        subject.forward("long row, masked", F32, _masked(F32, -math.inf, 70_001)),
+    ]
+    for case in masked:
+        if subject is _CATEGORICAL:
+            yield replace(case, divergence=_CLAMP_OVERFLOWS if case.exact else None)
+        else:
+            yield replace(case, divergence=_ZERO_TIMES_INF if subject.entropy else None)
+
+    for name, row in (
+        ("only -inf", [-math.inf] * 3),
+        ("a NaN", [0, math.nan, 1]),
+        ("+inf", [0, math.inf, 1]),
+    ):
+        case = subject.forward(f"a row with {name}", F32, _literal([[1, 2, 3], row]))
+        yield replace(case, raises=ValueError, devices=["cpu"]) if subject is _CATEGORICAL else case
+
+    zeros = _literal([[0.0] * QWEN_VOCABULARY], BF16)
+    rounding = Divergence(_ROUNDS_TERMS) if subject in (_ENTROPY, _TOKEN_STATS) else None
+    yield from _declare([subject.forward("151936 zeros", BF16, zeros)], rounding)
+    yield subject.forward("151936 zeros, as float32", BF16, zeros, dtype=F32)
+    for dtype in (BF16, F16):
+        wide = _random((2, QWEN_VOCABULARY), dtype)
+        yield from subject.both("long rows, as float32", dtype, wide, dtype=F32)
+    yield from subject.both("as bfloat16", F32, _random((3, 97), F32), dtype=BF16)
+
+
+def _label_cases(subject: _Subject) -> Iterator[Case]:
+    for dtype in (F32, BF16):
+        yield from subject.both("ignored labels", dtype, _padded(dtype), ignore_index=-100)
+    too_high = _edited(_random((2, 9), F32), lambda _, labels: labels[1].fill_(9))
+    for name, sample in (("label -100", _padded(F32)), ("label past the vocabulary", too_high)):
+        yield replace(subject.forward(name, F32, sample), raises=RuntimeError, devices=["cpu"])
+
+
+def _relabelled(change: Callable[[Tensor], Tensor]) -> Sample:
+    def sample(context: Context) -> tuple[Tensor, Tensor]:
+        logits, labels = _random((3, 4, 33), F32)(context)
+        return logits, change(labels)
+
+    return sample
+
+
+def _entropy_cases() -> Iterator[Case]:
+    yield _ENTROPY.forward("chunks of 2", F32, _random((5, 3, 40), F32), chunk_size=2)
+    yield from _ENTROPY.both("no rows", F32, _random((0, 7), F32))
+    yield from _declare(
+        _ENTROPY.both("one dimension", F32, _literal([0, 0])),
+        Divergence("the original splits a single row into chunks, and raises"),
+    )
+
+
+def _logprob_cases() -> Iterator[Case]:
+    yield from _label_cases(_LOGPROBS)
+    yield from _LOGPROBS.both("no rows", F32, _random((0, 7), F32))
+    yield from _LOGPROBS.both("one dimension", F32, _literal([0, 1]))
+    yield from _LOGPROBS.both("fewer labels than rows", F32, _relabelled(lambda y: y[:2, 1:]))
+    yield _LOGPROBS.forward("int32 labels", F32, _relabelled(Tensor.int))
+    for name, change in (
+        ("more labels than rows", lambda labels: labels.repeat(2, 1)),
+        ("labels of another rank", Tensor.flatten),
+        ("float labels", Tensor.float),
+    ):
+        yield replace(_LOGPROBS.forward(name, F32, _relabelled(change)), raises=RuntimeError)
+
+
+def _categorical_cases() -> Iterator[Case]:
+    def regrouped(bsz: int) -> Callable[[Context], Call]:
+        return lambda context: Call(bsz, context.normal((6, 11)))
+
+    yield Case("rows regrouped", regrouped(2), F32)
+    yield Case("a batch that does not divide the rows", regrouped(4), F32, raises=RuntimeError)
+
+
+def _token_stats_cases() -> Iterator[Case]:
+    yield from _label_cases(_TOKEN_STATS)
+    yield from _TOKEN_STATS.both("no rows", F32, _random((0, 7), F32))
+    for dtype, temperature in ((F64, 0.7), (F32, 0.7), (F32, 2.5), (BF16, 0.5)):
+        sample = _random((2, 3, 97), dtype)
+        yield from _TOKEN_STATS.both(f"at {temperature}", dtype, sample, temperature=temperature)
+
+
+def _timed(case: Case, elements: int) -> Workload:
+    assert case.dtype is not None
+    size, backward = elements * case.dtype.itemsize, case.exact is not None
+    rounding = Divergence(_ROUNDS_TERMS, certain=False) if case.dtype.itemsize == 2 else None
+    fields = vars(case) | {"divergence": rounding, "golden": False}
+    return Workload(**fields, reads=size * (2 if backward else 1), writes=size * backward)
+
+
+def _workloads(subject: _Subject, size: str, device: str) -> list[Workload]:
+    rows = {"cpu": {"small": 16, "full": 256}, "cuda": {"small": 256, "full": 8192}}[device][size]
+
+    def at(rows: int, dtype: torch.dtype, make: Function, suffix: str = "", /, **more: Any) -> Any:
+        sample = _random((rows, QWEN_VOCABULARY), dtype)
+        case = make(f"{rows}x{QWEN_VOCABULARY}{suffix}", dtype, sample, **more)
+        return _timed(case, rows * QWEN_VOCABULARY)
+
+    found = [at(rows, BF16, subject.forward), at(rows, BF16, subject.backward)]
+    if size == "full":
+        found += [
+            at(rows, BF16, subject.forward, ", as float32", dtype=F32),
+            at(rows, F32, subject.forward),
+            at(1, BF16, subject.forward),
+        ]
+    return found
+
+
+def _on_model(subject: _Subject, model: str) -> list[Case]:
+    logits, tokens = real_logits(model)
+
+    def next_tokens(dtype: torch.dtype, context: Context) -> tuple[Tensor, Tensor]:
+        mine = logits.roll(context.variant, 1).to(context.device, dtype)
+        return mine[:, :-1], tokens[:, 1:].to(context.device, copy=True)
+
+    single, half = partial(next_tokens, F32), partial(next_tokens, BF16)
+    elements = logits[:, :-1].numel()
+    return [
+        _timed(subject.forward(model, F32, single), elements),
+        _timed(subject.forward(model, BF16, half), elements),
+        replace(subject.backward(model, F32, single), golden=False),
+        subject.backward(f"{model}, as {dtype_name(F32)}", BF16, half, dtype=F32),
+    ]
+
+
+def _two_originals(originals: Any) -> Function:
+    logprobs, entropy = originals.logprobs_from_logits, originals.entropy_from_logits
+
+    def token_stats(logits: Tensor, labels: Tensor, *, temperature: float = 1.0) -> Any:
+        logits = logits if temperature == 1 else logits / temperature
+        return logprobs(logits, labels), entropy(logits)
+
+    return token_stats
+
+
+def _record(subject: _Subject, summary: str, own_cases: Iterator[Case], **more: Any) -> Record:
+    return Record(
+        utility=subject.name,
+        family="logits",
+        summary=summary,
+        cases=[*_shape_cases(subject), *_value_cases(subject), *own_cases],
+        exact=subject.exact,
+        bound=Bound(ulps=1, terms=8),
+        tolerances={
+            F64: Tolerance(1e-12, 1e-12),
+            F32: Tolerance(1e-4, 1e-4),
+            BF16: Tolerance(0.05, 2**-8),
+            F16: Tolerance(0.01, 2**-10),
+        },
+        kernels=True,
+        workloads=partial(_workloads, subject),
+        on_model=partial(_on_model, subject),
+        **more,
+    )
+
+
+_ENTROPY = _Subject(
+    "entropy_from_logits", exact.entropy_from_logits, lambda x, y: (x,), entropy=True
+)
+_LOGPROBS = _Subject(
+    "logprobs_from_logits", exact.logprobs_from_logits, lambda x, y: (x, y), logprobs=True
+)
+_CATEGORICAL = _Subject(
+    "get_category_distribution_entropy",
+    exact.get_category_distribution_entropy,
+    lambda x, y: (len(x), x),
+    entropy=True,
+)
+_TOKEN_STATS = _Subject(
+    "token_stats", exact.token_stats, lambda x, y: (x, y), logprobs=True, entropy=True
+)
+
+RECORDS = [
+    _record(_ENTROPY, "The entropy of each row of logits", _entropy_cases()),
+    _record(_LOGPROBS, "The log-probability of each row's label", _logprob_cases()),
+    _record(_CATEGORICAL, "The entropy of each row, grouped by batch", _categorical_cases()),
+    _record(
+        _TOKEN_STATS,
+        "Log-probs and entropy from one read of the logits",
+        _token_stats_cases(),
+        bind_original=_two_originals,
+    ),
+]

@@ -1,0 +1,137 @@
+#include <fmt/format.h>
+
+#include <CLI/CLI.hpp>
+#include <csignal>
+
+#include "bench/cli/commands.h"
+#include "bench/supervise/installation.h"
+#include "bench/supervise/launch.h"
+#include "bench/supervise/process.h"
+
+namespace assay::bench {
+namespace {
+
+struct Options {
+  Job job{.goldens = installation::goldens()};
+  std::optional<int> ranks;
+  std::string out;
+  bool json = false;
+};
+
+const CLI::Validator kNotEmpty(
+    [](const std::string& text) { return std::string(text.empty() ? "it is empty" : ""); }, "");
+
+CLI::App* add_command(CLI::App& app, const char* name, const char* summary, Options& options) {
+  CLI::App* command = app.add_subcommand(name, summary);
+  command->add_option("NAME", options.job.names, "A utility, a family or a glob (default: all)");
+  return command;
+}
+
+void add_oracle_options(CLI::App& command, Options& options) {
+  Job& job = options.job;
+  command.add_option("--originals", job.originals, "The folder with the five original files")
+      ->envname("ASSAY_ORIGINALS")
+      ->type_name("DIR");
+  command.add_option("--goldens", job.goldens, "Goldens other than assay's own")
+      ->type_name("DIR")
+      ->check(kNotEmpty);
+  command.add_option("--timeout", job.timeout, "Seconds that one step may take before it has hung")
+      ->check(CLI::Range(1, 86400))
+      ->capture_default_str();
+}
+
+void add_run_options(CLI::App& command, Options& options) {
+  Job& job = options.job;
+  add_oracle_options(command, options);
+  command.add_option("--out", options.out, "Write the report")
+      ->type_name("FILE.json")
+      ->check(kNotEmpty);
+  command.add_option("--device", job.device, "auto is cuda where there is a GPU")
+      ->check(CLI::IsMember({"auto", "cpu", "cuda"}))
+      ->capture_default_str();
+  command.add_option("--size", job.size, "The size of the workloads")
+      ->check(CLI::IsMember({"small", "full"}))
+      ->capture_default_str();
+  command.add_option("--ranks", options.ranks, "Processes for the distributed cases (default: 1)")
+      ->check(CLI::Range(1, 1024));
+  command.add_option("--backend", job.backend, "Default: nccl on GPUs, gloo on CPUs")
+      ->check(CLI::IsMember({"nccl", "gloo"}));
+  command.add_flag("--share-gpu", job.share_gpu, "Allow several ranks on one GPU");
+  command.add_option("--model", job.model, "Add cases from a Hugging Face causal model")
+      ->type_name("NAME_OR_DIR")
+      ->check(kNotEmpty);
+  command.add_option("--case", job.cases, "Only the cases with this name or glob; repeatable")
+      ->allow_extra_args(false);
+  command.add_option("--candidate", job.candidates, "Add a function of your own; repeatable")
+      ->type_name("UTILITY=FILE.py:FUNCTION")
+      ->allow_extra_args(false);
+  command.add_flag("--compiled", job.compiled, "Add torch.compile of the original to workloads");
+}
+
+ExitCode dispatch(Options options) {
+  Job& job = options.job;
+  if (job.command == "list") return list_command(job, options.json);
+  if (job.command == "record") return record_command(job, options.ranks);
+
+  job.ranks = options.ranks.value_or(1);
+  if (const auto place = torchrun_place()) {
+    if (options.ranks.value_or(place->world) != place->world) {
+      throw InputError(
+          fmt::format("--ranks is {}, but torchrun started {} ranks", job.ranks, place->world));
+    }
+    if (place->rank != 0) become_worker();
+    job.ranks = place->world;
+    job.external = true;
+  }
+  return run_command(job, options.out);
+}
+
+int run_program(int argc, char** argv) {
+  Options options;
+  CLI::App app("Proves training utilities right, and measures them.", "assay");
+  app.set_version_flag("--version", ASSAY_VERSION);
+  app.require_subcommand(0, 1);
+
+  CLI::App* run = add_command(app, "run", "Verify, time, and measure memory", options);
+  add_run_options(*run, options);
+  run->add_option("--rounds", options.job.rounds, "Independent rounds of timing")
+      ->check(CLI::Range(1, 1000))
+      ->capture_default_str();
+  add_run_options(*add_command(app, "verify", "Verify only", options), options);
+  add_command(app, "list", "Show the catalog", options)
+      ->add_flag("--json", options.json, "As an array of objects");
+  CLI::App* record = add_command(app, "record", "Write the goldens from the originals", options);
+  add_oracle_options(*record, options);
+  record->add_flag("--check", options.job.check, "Write nothing: check that they still agree");
+  record->add_option("--ranks", options.ranks, "Of the distributed cases, only this world size")
+      ->check(CLI::Range(1, kLargestRecordedWorld));
+
+  try {
+    app.parse(argc, argv);
+  } catch (const CLI::ParseError& error) {
+    return app.exit(error) == 0 ? kPassed : kBadInput;
+  }
+  if (app.get_subcommands().empty()) {
+    fmt::print(stderr, "{}", app.help());
+    return kBadInput;
+  }
+  options.job.command = app.get_subcommands().front()->get_name();
+  watch_for_interrupts();
+  return dispatch(std::move(options));
+}
+
+}  // namespace
+}  // namespace assay::bench
+
+int main(int argc, char** argv) {
+  using namespace assay::bench;
+  try {
+    return run_program(argc, argv);
+  } catch (const Interrupted& interrupt) {
+    std::fputs("assay: interrupted; nothing was written\n", stderr);
+    return 128 + interrupt.signal;
+  } catch (const std::exception& error) {
+    std::fprintf(stderr, "assay: %s\n", error.what());
+    return kBadInput;
+  }
+}

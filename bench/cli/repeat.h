@@ -1,0 +1,16 @@
+#pragma once
+
+#include <string>
+
+#include "bench/report/report.h"
+#include "bench/supervise/job.h"
+
+namespace assay::bench {
+
+// One word for a POSIX shell, whatever the text holds.
+std::string shell_word(const std::string& text);
+
+// A shell command that runs the row's case again, as the job ran it.
+std::string repeat_command(const Job& job, const Row& row);
+
+}  // namespace assay::bench

@@ -1,0 +1,158 @@
+#include "bench/measure/measure.h"
+
+#include <algorithm>
+#include <chrono>
+
+#include "bench/measure/timing.h"
+#include "bench/verify/inputs.h"
+
+namespace assay::bench {
+namespace {
+
+// A round of one contender repeats the call for about this long, preparation included.
+constexpr double kSmallRoundSeconds = 0.04, kFullRoundSeconds = 0.15;
+constexpr double kMostCalls = 200;
+
+struct Entry {
+  const Contender* contender;
+  Measurement measurement;
+  int calls = 1;
+  bool failed = false;
+};
+
+class Bench {
+ public:
+  Bench(const Worker& worker, const Task& task, const Inspect& inspect)
+      : worker_(worker),
+        task_(task),
+        inspect_(inspect),
+        inputs_(worker, task, 0),
+        probe_(MemoryProbe::of(worker.device)),
+        drive_(task.spec.attr(task.spec.attr("timed").is_none() ? "drive" : "timed")),
+        reads_(task.spec.attr("reads").cast<std::int64_t>()),
+        writes_(task.spec.attr("writes").cast<std::int64_t>()) {}
+
+  // Also warms the contender up.
+  void choose_calls(Entry& entry) {
+    step(entry, [&] {
+      const auto start = std::chrono::steady_clock::now();
+      timed_call(entry);
+      const std::chrono::duration<double> spent = std::chrono::steady_clock::now() - start;
+      const double budget = worker_.job.size == "full" ? kFullRoundSeconds : kSmallRoundSeconds;
+      entry.calls = static_cast<int>(std::clamp(budget / spent.count(), 1.0, kMostCalls));
+    });
+    entry.calls = -static_cast<int>(worker_.ranks.max(-entry.calls));
+  }
+
+  void time_round(Entry& entry, bool last) {
+    step(entry, [&] {
+      entry.measurement.seconds.push_back(
+          median_seconds(entry.calls, [&] { return timed_call(entry); }));
+      if (last) inspect_(*entry.contender, observe(result_));
+    });
+  }
+
+  void measure_memory(Entry& entry) {
+    step(entry, [&] {
+      Measurement& measurement = entry.measurement;
+      reset();
+      import("gc").attr("collect")();
+      const auto before = counters();
+      const PeakBytes peak =
+          worker_.device.peak_bytes([&] { result_ = inputs_.drive(drive_, *entry.contender); });
+      measurement.counters = counters();
+      for (auto& [name, value] : measurement.counters) value -= before.at(name);
+      measurement.host_peak_bytes = peak.host;
+      measurement.device_peak_bytes = peak.device;
+      measurement.bytes_moved = reads_ + writes_;
+      for (const Leaf& leaf : observe(result_)) {
+        if (leaf.values.defined()) measurement.output_bytes += leaf.values.nbytes();
+      }
+    });
+  }
+
+  // All ranks measure at once, so each gets its share of a machine's bandwidth.
+  std::optional<double> floor_seconds() const {
+    if (!moves_bytes_) return std::nullopt;
+    worker_.begin(task_);
+    const bool writes = worker_.ranks.any(writes_ > 0);
+    return (reads_ + writes_) / (writes ? probe_.copy_bandwidth() : probe_.read_bandwidth());
+  }
+
+ private:
+  void step(Entry& entry, const std::function<void()>& work) {
+    if (entry.failed) return;
+    worker_.begin(task_, *entry.contender);
+    try {
+      work();
+    } catch (const py::error_already_set& error) {
+      inspect_(*entry.contender, observe_exception(error.type(), text_of(error.value())));
+      entry.failed = true;
+    }
+    result_ = py::none();
+    entry.failed = worker_.ranks.any(entry.failed);
+  }
+
+  void reset() {
+    result_ = py::none();
+    if (const py::object reset = task_.spec.attr("reset"); !reset.is_none()) inputs_.apply(reset);
+  }
+
+  double timed_call(const Entry& entry) {
+    reset();
+    if (moves_bytes_) probe_.flush_caches();
+    worker_.ranks.barrier();
+    return worker_.device.seconds([&] { result_ = inputs_.drive(drive_, *entry.contender); });
+  }
+
+  std::map<std::string, double> counters() const {
+    const py::object read = task_.spec.attr("counters");
+    return (read.is_none() ? py::dict() : py::dict(read())).cast<std::map<std::string, double>>();
+  }
+
+  const Worker& worker_;
+  const Task& task_;
+  const Inspect& inspect_;
+  const Inputs inputs_;
+  const MemoryProbe& probe_;
+  const py::object drive_;
+  const std::int64_t reads_, writes_;
+  const bool moves_bytes_ = worker_.ranks.any(reads_ + writes_ > 0);
+  py::object result_;  // Freed outside the timed call.
+};
+
+}  // namespace
+
+std::vector<Measurement> measure(const Worker& worker, const Task& task,
+                                 const std::vector<const Contender*>& contenders,
+                                 const Inspect& inspect) {
+  if (contenders.empty()) return {};
+  worker.begin(task);
+  Bench bench(worker, task, inspect);
+  std::vector<Entry> entries;
+  for (const Contender* contender : contenders) {
+    bench.choose_calls(entries.emplace_back(Entry{contender, {contender->row}}));
+  }
+
+  std::vector<double> floors;
+  const int rounds = worker.job.rounds;
+  for (int round = 0; round < rounds; ++round) {
+    if (const auto floor = bench.floor_seconds()) floors.push_back(*floor);
+    // Each round starts with another contender, so that none always follows the same one.
+    for (std::size_t i = 0; i < entries.size(); ++i) {
+      bench.time_round(entries[(i + round) % entries.size()], round + 1 == rounds);
+    }
+  }
+  const auto gpu_state = worker.device.gpu_state();
+
+  std::vector<Measurement> measurements;
+  for (Entry& entry : entries) {
+    bench.measure_memory(entry);
+    entry.measurement.floor_rounds = floors;
+    entry.measurement.gpu_state = gpu_state;
+    if (!entry.failed) measurements.push_back(entry.measurement);
+  }
+  return measurements;
+}
+
+}  // namespace assay::bench

@@ -1,0 +1,20 @@
+#pragma once
+
+#include <functional>
+#include <vector>
+
+#include "bench/verify/observation.h"
+#include "bench/worker/task.h"
+
+namespace assay::bench {
+
+// Is shown a contender's last timed result, or the exception that ended its timing.
+using Inspect = std::function<void(const Contender&, const Observation&)>;
+
+// Times the contenders of a workload in interleaved rounds, with cold caches and a floor for each
+// round, then measures their memory in a pass of its own. Every rank must make the same call.
+std::vector<Measurement> measure(const Worker& worker, const Task& task,
+                                 const std::vector<const Contender*>& contenders,
+                                 const Inspect& inspect);
+
+}  // namespace assay::bench

@@ -1,0 +1,127 @@
+#include "bench/measure/timing.h"
+
+#include <ATen/ops/empty.h>
+#include <benchmark/benchmark.h>
+#include <sys/mman.h>
+
+#include <algorithm>
+
+#include "assay/kernel/parallel.h"
+#include "bench/measure/stream.h"
+#include "bench/report/report.h"
+
+namespace assay::bench {
+namespace {
+
+class Collector : public benchmark::BenchmarkReporter {
+ public:
+  std::vector<double> seconds;
+
+  bool ReportContext(const Context&) override { return true; }
+  void ReportRuns(const std::vector<Run>& runs) override {
+    for (const Run& run : runs) {
+      if (run.run_type == Run::RT_Iteration) seconds.push_back(run.real_accumulated_time);
+    }
+  }
+};
+
+std::int64_t probe_bytes(const Device& device) {
+  constexpr std::int64_t kLeast = 64 << 20, kOnGpu = 1 << 30;
+  if (device.is_cuda()) return kOnGpu;
+  std::int64_t bytes = kLeast;
+  for (const auto& cache : benchmark::CPUInfo::Get().caches) {
+    // With several sockets or core complexes, the threads reach several such caches.
+    const int copies = std::max(1, thread_count() / std::max(1, cache.num_sharing));
+    bytes = std::max(bytes, std::int64_t{3} * cache.size * copies);
+  }
+  return bytes / kStreamBlock * kStreamBlock;
+}
+
+at::Tensor buffer(const Device& device) {
+  const std::int64_t bytes = probe_bytes(device), block = kStreamBlock;
+  at::Tensor memory = at::empty(
+      {bytes + block}, at::TensorOptions(at::kByte).device(device.torch().cast<at::Device>()));
+  memory =
+      memory.narrow(0, -reinterpret_cast<std::intptr_t>(memory.data_ptr()) & (block - 1), bytes);
+  // The floor is the best that the machine can do, so it gets the best pages.
+  if (!device.is_cuda()) madvise(memory.data_ptr(), bytes, MADV_HUGEPAGE);
+  return memory.view(at::kFloat).fill_(1);
+}
+
+// Calls body(first word, bytes) for each thread's share of a host buffer.
+template <typename Body>
+void in_parallel(const at::Tensor& memory, const Body& body) {
+  parallel_for(memory.nbytes() / kStreamBlock, 1, [&](std::int64_t begin, std::int64_t end) {
+    body(begin * kStreamBlock / sizeof(std::uint64_t), (end - begin) * kStreamBlock);
+  });
+}
+
+std::uint64_t* words(const at::Tensor& memory) {
+  return static_cast<std::uint64_t*>(memory.data_ptr());
+}
+
+void read_all(const at::Tensor& memory) {
+  if (!memory.is_cpu()) return static_cast<void>(memory.sum());
+  in_parallel(memory, [&](std::size_t first, std::size_t bytes) {
+    std::uint64_t sum = stream_read(words(memory) + first, bytes);
+    benchmark::DoNotOptimize(sum);
+  });
+}
+
+void copy_all(const at::Tensor& from, const at::Tensor& to) {
+  if (!from.is_cpu()) return static_cast<void>(to.copy_(from));
+  in_parallel(from, [&](std::size_t first, std::size_t bytes) {
+    stream_copy(words(from) + first, words(to) + first, bytes);
+  });
+}
+
+constexpr int kProbeCalls = 3;
+
+}  // namespace
+
+double median_seconds(int calls, const std::function<double()>& timed_call) {
+  std::exception_ptr failure;
+  benchmark::RegisterBenchmark("round",
+                               [&](benchmark::State& state) {
+                                 for ([[maybe_unused]] const auto iteration : state) {
+                                   try {
+                                     if (!failure) state.SetIterationTime(timed_call());
+                                   } catch (...) {
+                                     failure = std::current_exception();
+                                   }
+                                 }
+                               })
+      ->UseManualTime()
+      ->Iterations(1)
+      ->Repetitions(calls);
+  Collector collector;
+  benchmark::RunSpecifiedBenchmarks(&collector, "round");
+  benchmark::ClearRegisteredBenchmarks();
+  if (failure) std::rethrow_exception(failure);
+  return median(collector.seconds);
+}
+
+MemoryProbe::MemoryProbe(const Device& device)
+    : device_(device), source_(buffer(device)), target_(buffer(device)) {}
+
+const MemoryProbe& MemoryProbe::of(const Device& device) {
+  static const MemoryProbe& probe = *new MemoryProbe(device);
+  return probe;
+}
+
+void MemoryProbe::flush_caches() const { read_all(target_); }
+
+double MemoryProbe::read_bandwidth() const {
+  return source_.nbytes() / median_seconds(kProbeCalls, [&] {
+           flush_caches();
+           return device_.seconds([&] { read_all(source_); });
+         });
+}
+
+double MemoryProbe::copy_bandwidth() const {
+  return 2 * source_.nbytes() / median_seconds(kProbeCalls, [&] {
+           return device_.seconds([&] { copy_all(source_, target_); });
+         });
+}
+
+}  // namespace assay::bench

@@ -1,0 +1,32 @@
+#pragma once
+
+#include <filesystem>
+#include <string>
+#include <string_view>
+
+// Whole files in and out. Every failure is an InputError that names the file and the cause.
+namespace assay::bench {
+
+std::string read_file(const std::filesystem::path& path, std::size_t max_bytes);
+
+// Readers see the old file or the whole new one, never a part.
+void write_atomically(const std::filesystem::path& path, std::string_view text);
+
+// Fails now as write_atomically would fail later, and changes nothing.
+void require_writable(const std::filesystem::path& path);
+
+// A new private folder, removed with all that it holds.
+class TemporaryFolder {
+ public:
+  TemporaryFolder();
+  TemporaryFolder(const TemporaryFolder&) = delete;
+  TemporaryFolder& operator=(const TemporaryFolder&) = delete;
+  ~TemporaryFolder();
+
+  const std::filesystem::path& path() const { return path_; }
+
+ private:
+  std::filesystem::path path_;
+};
+
+}  // namespace assay::bench

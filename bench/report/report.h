@@ -1,0 +1,92 @@
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "bench/cli/exit.h"
+#include "bench/report/json.h"
+
+// The rows of a report. reports/report.schema.json describes each field.
+namespace assay::bench {
+
+inline constexpr char kReportSchema[] = "assay.report/1";
+
+// The `utility` of a failure that belongs to no case, such as ranks that could not start.
+inline constexpr char kHarnessUtility[] = "assay";
+
+// One contender on one piece of work.
+struct Row {
+  std::string utility;
+  std::string case_name;
+  std::optional<std::string> dtype;
+  std::string contender;
+  std::string device;
+  int ranks = 1;
+  std::optional<std::string> backend;
+  std::optional<std::string> mesh;
+  bool shared_gpu = false;
+
+  // The case's name and dtype, as `--case` takes them.
+  std::string case_key() const;
+  // The same for rows that did the same work.
+  std::string work() const;
+  std::string id() const;
+  // Whether a failure is assay's or its user's. Originals and peers are only yardsticks.
+  bool is_judged() const;
+};
+
+enum class Status { kPass, kDiverges, kSkipped, kFail };  // From best to worst.
+
+struct Check {
+  Row row;
+  Status status = Status::kSkipped;
+  std::string reason;
+  std::optional<double> max_error;
+  std::optional<double> bound_used;
+  std::vector<std::string> oracles;
+  std::optional<std::string> repeat;
+};
+
+struct Measurement {
+  Row row;
+  std::vector<double> seconds;
+  std::vector<double> floor_rounds;  // Empty for a job that moves no bytes.
+  std::int64_t bytes_moved = 0;
+  std::int64_t host_peak_bytes = 0;
+  std::int64_t device_peak_bytes = 0;
+  std::int64_t output_bytes = 0;
+  std::map<std::string, double> counters;
+  std::optional<std::string> gpu_state;
+
+  std::int64_t peak_bytes() const { return host_peak_bytes + device_peak_bytes; }
+  std::optional<double> floor_seconds() const;
+};
+
+struct Report {
+  Json environment = Json::object();
+  std::vector<Check> checks;
+  std::vector<Measurement> measurements;
+};
+
+// The exit code of `run` and `verify`.
+ExitCode outcome(const Report& report);
+
+double median(std::vector<double> values);
+
+NLOHMANN_JSON_SERIALIZE_ENUM(Status, {{Status::kFail, "fail"},
+                                      {Status::kPass, "pass"},
+                                      {Status::kDiverges, "diverges"},
+                                      {Status::kSkipped, "skipped"}})
+
+void to_json(Json& out, const Row& row);
+void from_json(const Json& in, Row& row);
+void to_json(Json& out, const Check& check);
+void from_json(const Json& in, Check& check);
+void to_json(Json& out, const Measurement& measurement);
+void from_json(const Json& in, Measurement& measurement);
+void to_json(Json& out, const Report& report);
+
+}  // namespace assay::bench

@@ -1,0 +1,183 @@
+#include "bench/report/terminal.h"
+
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
+#include <algorithm>
+#include <map>
+#include <utility>
+
+namespace assay::bench {
+namespace {
+
+constexpr std::size_t kFailuresShown = 20;
+
+std::string scaled(double value, double step, const std::vector<const char*>& units) {
+  std::size_t unit = 0;
+  for (; value >= 999.5 && unit + 1 < units.size(); ++unit) value /= step;
+  return value < 999.5 ? fmt::format("{:.3g} {}", value, units[unit])
+                       : fmt::format("{:.0f} {}", value, units[unit]);
+}
+
+std::string ratio(std::optional<double> numerator, std::optional<double> denominator) {
+  if (!numerator || !denominator) return "";
+  const double value = *numerator / *denominator;
+  return fmt::format("{:.{}f}x", value, value < 10 ? 2 : 1);
+}
+
+std::string error_text(std::optional<double> error) {
+  return error ? fmt::format("{:.1e}", *error) : "";
+}
+
+std::string status_text(Status status) { return Json(status); }
+
+std::string workload_title(const Row& row) {
+  return fmt::format("  {}{}{}", row.case_name, row.dtype ? ", " + *row.dtype : "",
+                     row.backend ? fmt::format(", {} x{}", *row.backend, row.ranks) : "");
+}
+
+// The checks of one contender on one utility.
+struct Tally {
+  std::string contender;
+  std::map<Status, int> counts;
+  std::optional<double> max_error;
+
+  std::string text() const {
+    Cells parts;
+    for (const auto& [status, count] : counts) {
+      parts.push_back(fmt::format("{} {}", count, status_text(status)));
+    }
+    return fmt::format("{}", fmt::join(parts, ", "));
+  }
+};
+
+struct Section {
+  std::string utility;
+  std::vector<Tally> tallies;
+};
+
+template <typename T>
+T& find_or_add(std::vector<T>& items, std::string T::* name, const std::string& wanted) {
+  for (T& item : items) {
+    if (item.*name == wanted) return item;
+  }
+  items.emplace_back().*name = wanted;
+  return items.back();
+}
+
+std::string table(const Report& report) {
+  std::vector<Section> sections;
+  std::map<std::string, const Check*> checks;
+  for (const Check& check : report.checks) {
+    checks[check.row.id()] = &check;
+    Section& section = find_or_add(sections, &Section::utility, check.row.utility);
+    Tally& tally = find_or_add(section.tallies, &Tally::contender, check.row.contender);
+    ++tally.counts[check.status];
+    tally.max_error = std::max(tally.max_error, check.max_error);
+  }
+  std::map<std::string, std::optional<double>> original_seconds;
+  for (const Measurement& m : report.measurements) {
+    if (m.row.contender == "original") original_seconds[m.row.work()] = median(m.seconds);
+  }
+
+  const bool timed = !report.measurements.empty();
+  std::vector<Cells> lines;
+  const auto add = [&](Cells line, const Cells& figures, const std::string& error) {
+    if (timed) line.insert(line.end(), figures.begin(), figures.end());
+    line.push_back(error);
+    lines.push_back(std::move(line));
+  };
+  add({"", "contender", "checks"}, {"time", "speed-up", "floor", "memory"}, "error");
+  for (const Section& section : sections) {
+    std::string title = section.utility;
+    for (const Tally& tally : section.tallies) {
+      add({std::exchange(title, ""), tally.contender, tally.text()}, Cells(4),
+          error_text(tally.max_error));
+    }
+    std::string work;
+    for (const Measurement& m : report.measurements) {
+      if (m.row.utility != section.utility) continue;
+      const bool first = std::exchange(work, m.row.work()) != m.row.work();
+      const Check& check = *checks.at(m.row.id());
+      const double seconds = median(m.seconds);
+      add({first ? workload_title(m.row) : "", m.row.contender, status_text(check.status)},
+          {scaled(seconds * 1e9, 1000, {"ns", "us", "ms", "s"}),
+           ratio(original_seconds[work], seconds), ratio(seconds, m.floor_seconds()),
+           scaled(static_cast<double>(m.peak_bytes()), 1024, {"B", "KiB", "MiB", "GiB"})},
+          error_text(check.max_error));
+    }
+  }
+  return columns(lines, 3);
+}
+
+std::string failures(const Report& report) {
+  std::vector<const Check*> failed;
+  for (const Check& check : report.checks) {
+    if (check.status == Status::kFail) failed.push_back(&check);
+  }
+  std::stable_partition(failed.begin(), failed.end(), [](auto* c) { return c->row.is_judged(); });
+  std::string text;
+  for (std::size_t i = 0; i < std::min(failed.size(), kFailuresShown); ++i) {
+    const Check& check = *failed[i];
+    text += fmt::format("\n{} {}\n  {}\n  repeat: {}\n", check.row.is_judged() ? "FAIL" : "WRONG",
+                        printable(check.row.id()), printable(check.reason),
+                        printable(check.repeat.value_or("")));
+  }
+  if (failed.size() > kFailuresShown) {
+    text +=
+        fmt::format("\n{} more failures; --out keeps them all\n", failed.size() - kFailuresShown);
+  }
+  return text;
+}
+
+std::string totals(const Report& report) {
+  std::map<std::string, int> skips;
+  std::map<Status, int> counts;
+  for (const Check& check : report.checks) {
+    if (check.status == Status::kSkipped) ++skips[check.reason];
+    if (check.row.is_judged() || check.status == Status::kSkipped) ++counts[check.status];
+  }
+  std::string text = "\n";
+  for (const auto& [reason, count] : skips) {
+    text += fmt::format("{} skipped: {}\n", count, printable(reason));
+  }
+  if (report.environment.value("originals", "") == "goldens") {
+    text += "Checked against the committed goldens; --originals DIR also runs and times them.\n";
+  }
+  return text + fmt::format("{} passed ({} with a declared divergence), {} failed, {} skipped\n",
+                            counts[Status::kPass] + counts[Status::kDiverges],
+                            counts[Status::kDiverges], counts[Status::kFail],
+                            counts[Status::kSkipped]);
+}
+
+}  // namespace
+
+std::string columns(const std::vector<Cells>& lines, std::size_t first_numeric) {
+  std::vector<std::size_t> widths;
+  for (const Cells& line : lines) {
+    widths.resize(std::max(widths.size(), line.size()));
+    for (std::size_t i = 0; i < line.size(); ++i) widths[i] = std::max(widths[i], line[i].size());
+  }
+  std::string text;
+  for (const Cells& line : lines) {
+    for (std::size_t i = 0; i < line.size(); ++i) {
+      text += i < first_numeric ? fmt::format("{:<{}}  ", printable(line[i]), widths[i])
+                                : fmt::format("{:>{}}  ", printable(line[i]), widths[i]);
+    }
+    text.erase(text.find_last_not_of(' ') + 1);
+    text += '\n';
+  }
+  return text;
+}
+
+std::string for_terminal(const Report& report) {
+  return table(report) + failures(report) + totals(report);
+}
+
+std::string printable(std::string text) {
+  std::replace_if(
+      text.begin(), text.end(), [](unsigned char c) { return c < 32 || c == 127; }, ' ');
+  return text;
+}
+
+}  // namespace assay::bench

@@ -1,0 +1,21 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "bench/report/report.h"
+
+namespace assay::bench {
+
+using Cells = std::vector<std::string>;
+
+// Lines up the cells in columns. Those from `first_numeric` on are aligned to the right.
+std::string columns(const std::vector<Cells>& lines, std::size_t first_numeric);
+
+// One table of results, then the failures, what was skipped, and the totals.
+std::string for_terminal(const Report& report);
+
+// The text with control characters replaced, so that a user's text cannot drive the terminal.
+std::string printable(std::string text);
+
+}  // namespace assay::bench

@@ -1,0 +1,97 @@
+#include "bench/supervise/ledger.h"
+
+#include <algorithm>
+
+namespace assay::bench {
+namespace {
+
+// Each fault costs a launch, so a contender that keeps causing them is dropped for that utility.
+constexpr int kFaultsAllowed = 2;
+
+// The row's results by rank, or none unless every rank has reported.
+template <typename T>
+std::vector<T> from_all(const std::map<std::string, std::map<int, T>>& results, const Row& row,
+                        std::size_t ranks) {
+  std::vector<T> all;
+  if (const auto found = results.find(row.id());
+      found != results.end() && found->second.size() == ranks) {
+    for (const auto& [rank, result] : found->second) all.push_back(result);
+  }
+  return all;
+}
+
+}  // namespace
+
+void Ledger::heard(int rank, const Json& event) {
+  const std::string kind = event.at("event");
+  if (kind == "plan" && rank == 0 && environment_.empty()) {
+    environment_ = event.at("environment");
+    has_grouped_cases_ = event.at("grouped");
+    for (const Json& task : event.at("tasks")) tasks_.push_back({task.at("name"), task.at("rows")});
+  } else if (kind == "check") {
+    const Check check = event.at("check");
+    checks_[check.row.id()][rank] = {check, event.at("bits")};
+  } else if (kind == "measurement") {
+    const Measurement measurement = event.at("measurement");
+    measurements_[measurement.row.id()][rank] = measurement;
+  } else if (kind == "done") {
+    done_[event.at("task")].insert(rank);
+  }
+}
+
+void Ledger::charge(const Fault& fault, Job& job) {
+  for (const auto& [task, ranks] : done_) {
+    if (ranks.size() == ranks_) job.finished.insert(task);
+  }
+  const bool recording = job.command == "record";
+  const Row* culprit = nullptr;
+  for (const Task& task : tasks_) {
+    if (task.name != fault.task) continue;
+    if (fault.row.empty()) job.finished.insert(task.name);
+    for (const Row& row : task.rows) {
+      if (row.id() == fault.row) culprit = &row;
+      // While recording, a fault of the original is an outcome, which the next launch judges.
+      if (fault.row.empty() || (row.id() == fault.row && !recording)) {
+        faulted_[row.id()] = {row, Status::kFail, fault.reason};
+      }
+    }
+  }
+  if (culprit == nullptr) return;
+  job.faults[fault.row] = fault.hang ? "hangs" : "crashes";
+  if (recording || ++fault_counts_[{culprit->utility, culprit->contender}] < kFaultsAllowed) return;
+  for (const Task& task : tasks_) {
+    for (const Row& row : task.rows) {
+      if (row.utility != culprit->utility || row.contender != culprit->contender) continue;
+      if (job.finished.contains(task.name) || !job.faults.emplace(row.id(), "dropped").second) {
+        continue;
+      }
+      faulted_[row.id()] = {row, Status::kSkipped, row.contender + " kept crashing or hanging"};
+    }
+  }
+}
+
+void Ledger::add_to(Report& report) const {
+  for (const auto& [key, value] : environment_.items()) report.environment.emplace(key, value);
+  for (const Task& task : tasks_) {
+    for (const Row& row : task.rows) {
+      Check check{row, Status::kSkipped, "the ranks stopped before it ran"};
+      if (const auto fault = faulted_.find(row.id()); fault != faulted_.end()) {
+        check = fault->second;
+      } else if (const auto all = from_all(checks_, row, ranks_); !all.empty()) {
+        check = merge(all);
+      }
+      const auto timed = from_all(measurements_, row, ranks_);
+      if (check.status < Status::kSkipped && !timed.empty()) {
+        report.measurements.push_back(merge(timed));
+      }
+      report.checks.push_back(std::move(check));
+    }
+  }
+}
+
+std::size_t Ledger::tasks_done() const {
+  return std::count_if(done_.begin(), done_.end(),
+                       [&](const auto& task) { return task.second.size() == ranks_; });
+}
+
+}  // namespace assay::bench

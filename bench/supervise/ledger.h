@@ -1,0 +1,50 @@
+#pragma once
+
+#include <map>
+#include <set>
+#include <string>
+#include <vector>
+
+#include "bench/report/merge.h"
+#include "bench/supervise/job.h"
+#include "bench/supervise/watchdog.h"
+
+namespace assay::bench {
+
+// The results of one group of ranks, gathered over as many launches as its faults make necessary.
+// Every planned row ends in the report: one that never came back is skipped or failed, not lost.
+class Ledger {
+ public:
+  explicit Ledger(int ranks) : ranks_(ranks) {}
+
+  void heard(int rank, const Json& event);
+
+  // Fails the rows that the fault hit, and tells `job` what the next launch must leave out.
+  void charge(const Fault& fault, Job& job);
+
+  void add_to(Report& report) const;
+
+  // Of the first plan.
+  bool has_grouped_cases() const { return has_grouped_cases_; }
+  std::size_t tasks() const { return tasks_.size(); }
+  std::size_t tasks_done() const;
+
+ private:
+  struct Task {
+    std::string name;
+    std::vector<Row> rows;
+  };
+
+  std::size_t ranks_;
+  Json environment_ = Json::object();
+  bool has_grouped_cases_ = false;
+  std::vector<Task> tasks_;
+  std::map<std::string, std::set<int>> done_;
+  // By row id, then by rank.
+  std::map<std::string, std::map<int, RankCheck>> checks_;
+  std::map<std::string, std::map<int, Measurement>> measurements_;
+  std::map<std::string, Check> faulted_;
+  std::map<std::pair<std::string, std::string>, int> fault_counts_;
+};
+
+}  // namespace assay::bench

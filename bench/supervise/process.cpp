@@ -1,0 +1,98 @@
+#include "bench/supervise/process.h"
+
+#include <fcntl.h>
+#include <fmt/format.h>
+#include <sys/prctl.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <csignal>
+#include <cstring>
+#include <filesystem>
+#include <fstream>
+#include <system_error>
+
+namespace assay::bench {
+namespace {
+
+volatile std::sig_atomic_t interrupt = 0;
+
+std::vector<pid_t> children() {
+  std::vector<pid_t> found;
+  for (const auto& entry : std::filesystem::directory_iterator("/proc")) {
+    std::string stat;  // "PID (NAME) STATE PARENT ...", where the name may hold anything.
+    try {
+      std::getline(std::ifstream(entry.path() / "stat"), stat, '\0');
+    } catch (const std::ios::failure&) {  // It ended while being read.
+      continue;
+    }
+    const std::size_t name_end = stat.rfind(')');
+    if (name_end != std::string::npos && std::stoi(stat.substr(name_end + 4)) == getpid()) {
+      found.push_back(std::stoi(stat));
+    }
+  }
+  return found;
+}
+
+[[noreturn]] void become(const std::vector<std::string>& command,
+                         const ProcessTree::Environment& environment) {
+  prctl(PR_SET_PDEATHSIG, SIGKILL);
+  setsid();  // Ctrl-C reaches the supervisor alone, which then ends the rest in good order.
+  dup2(open("/dev/null", O_RDONLY | O_CLOEXEC), STDIN_FILENO);
+  dup2(STDERR_FILENO, STDOUT_FILENO);
+  for (const auto& [name, value] : environment) {
+    value ? setenv(name.c_str(), value->c_str(), 1) : unsetenv(name.c_str());
+  }
+  std::vector<char*> argv;
+  argv.reserve(command.size() + 1);
+  for (const std::string& word : command) argv.push_back(const_cast<char*>(word.c_str()));
+  argv.push_back(nullptr);
+  execv(argv[0], argv.data());
+  std::perror(argv[0]);
+  _exit(127);
+}
+
+}  // namespace
+
+ProcessTree::ProcessTree(const std::vector<std::string>& command, const Environment& environment) {
+  // Orphans become our children, so stop() finds even those that started a session of their own.
+  prctl(PR_SET_CHILD_SUBREAPER, 1);
+  child_ = fork();
+  if (child_ < 0) throw std::system_error(errno, std::generic_category(), "cannot start a worker");
+  if (child_ == 0) become(command, environment);
+}
+
+bool ProcessTree::running() {
+  if (int status = 0; waitpid(child_, &status, WNOHANG) == child_) statuses_[child_] = status;
+  return !statuses_.contains(child_);
+}
+
+void ProcessTree::stop() {
+  for (auto left = children(); !left.empty(); left = children()) {
+    for (const pid_t process : left) kill(process, SIGKILL);
+    for (const pid_t process : left) {
+      if (int status = 0; waitpid(process, &status, 0) == process) statuses_[process] = status;
+    }
+  }
+}
+
+std::optional<std::string> ProcessTree::ending(pid_t process) const {
+  const auto found = statuses_.find(process);
+  if (found == statuses_.end()) return std::nullopt;
+  const int status = found->second;
+  return WIFSIGNALED(status) ? std::string(strsignal(WTERMSIG(status)))
+                             : fmt::format("exit code {}", WEXITSTATUS(status));
+}
+
+void watch_for_interrupts() {
+  for (const int signal : {SIGINT, SIGTERM, SIGHUP}) {
+    const auto before = std::signal(signal, [](int received) { interrupt = received; });
+    if (signal == SIGHUP && before == SIG_IGN) std::signal(signal, SIG_IGN);  // Under nohup.
+  }
+}
+
+void throw_if_interrupted() {
+  if (interrupt != 0) throw Interrupted{interrupt};
+}
+
+}  // namespace assay::bench

@@ -1,0 +1,46 @@
+#pragma once
+
+#include <sys/types.h>
+
+#include <map>
+#include <optional>
+#include <string>
+#include <vector>
+
+namespace assay::bench {
+
+// A child process and all its descendants. None of them outlives this object, or this program.
+class ProcessTree {
+ public:
+  // Changes to the environment: an empty optional removes the variable.
+  using Environment = std::map<std::string, std::optional<std::string>>;
+
+  // The child's standard output goes to standard error, which keeps ours for results.
+  ProcessTree(const std::vector<std::string>& command, const Environment& environment);
+  ProcessTree(const ProcessTree&) = delete;
+  ProcessTree& operator=(const ProcessTree&) = delete;
+  ~ProcessTree() { stop(); }
+
+  bool running();
+
+  // Kills whatever is left, and waits for it.
+  void stop();
+
+  // How a process of this tree ended, such as "Segmentation fault", if that could be seen.
+  std::optional<std::string> ending(pid_t process) const;
+  pid_t child() const { return child_; }
+
+ private:
+  pid_t child_;
+  std::map<pid_t, int> statuses_;
+};
+
+// Thrown, after watch_for_interrupts(), to unwind when SIGINT, SIGTERM or SIGHUP arrives.
+struct Interrupted {
+  int signal;
+};
+
+void watch_for_interrupts();
+void throw_if_interrupted();
+
+}  // namespace assay::bench

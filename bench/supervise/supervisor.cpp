@@ -1,0 +1,44 @@
+#include "bench/supervise/supervisor.h"
+
+#include <fmt/format.h>
+
+#include "bench/supervise/launch.h"
+#include "bench/supervise/ledger.h"
+#include "bench/supervise/progress.h"
+
+namespace assay::bench {
+
+bool supervise(Job job, Report& report) {
+  const int ranks = job.grouped ? job.ranks : 1;
+  Ledger ledger(ranks);
+  Progress progress;
+  const auto on_event = [&](int rank, const Json& event) {
+    ledger.heard(rank, event);
+    if (rank == 0 && event.at("event") == "begin") {
+      progress.show(fmt::format("[{}/{}] {}", ledger.tasks_done() + 1, ledger.tasks(),
+                                event.at("task").get<std::string>()));
+    }
+  };
+
+  std::optional<Fault> fault;
+  do {
+    progress.show(job.grouped ? fmt::format("starting {} rank(s)", ranks) : "starting");
+    fault = launch(job, on_event);
+    if (fault) ledger.charge(*fault, job);
+    // The user's torchrun owns its ranks, and only it could start them again.
+  } while (fault && !fault->task.empty() && !(job.grouped && job.external));
+  ledger.add_to(report);
+
+  if (fault && fault->task.empty()) {
+    if (report.checks.empty() && !job.grouped) throw InputError(fault->reason);
+    const Row row{.utility = kHarnessUtility,
+                  .case_name = "start",
+                  .contender = "tuned",
+                  .device = report.environment.value("device", job.device),
+                  .ranks = ranks};
+    report.checks.push_back({row, Status::kFail, fault->reason});
+  }
+  return ledger.has_grouped_cases();
+}
+
+}  // namespace assay::bench

@@ -1,0 +1,32 @@
+#pragma once
+
+#include <optional>
+#include <string>
+
+#include "bench/verify/observation.h"
+
+namespace assay::bench {
+
+// How far a number may be from the expected one: the sum of the four parts.
+struct Margin {
+  // The record's tolerance for the original's rounding.
+  double absolute = 0;
+  double relative = 0;
+  // The record's bound. It applies where the expected leaf has terms.
+  double ulps = 0;
+  double terms = 0;
+};
+
+struct Comparison {
+  std::string problem;  // The first difference in form, or the worst element. Empty if they agree.
+  bool same_form = true;
+  std::optional<double> max_error;
+  std::optional<double> margin_used;  // The largest share of its margin that an element used.
+
+  bool agrees() const { return problem.empty(); }
+};
+
+// Forms must be equal, and so must integers. NaN and infinities match only themselves.
+Comparison compare(const Observation& actual, const Observation& expected, const Margin& margin);
+
+}  // namespace assay::bench

@@ -1,0 +1,147 @@
+#include "bench/verify/inputs.h"
+
+#include <ATen/ops/empty.h>
+
+#include "assay/kernel/parallel.h"
+#include "bench/measure/heap.h"
+#include "bench/verify/generator.h"
+
+namespace assay::bench {
+namespace {
+
+using namespace pybind11::literals;
+
+void fill(const at::Tensor& out, std::uint64_t seed, bool normal, double scale, double shift) {
+  const Stream stream{seed, normal, scale, shift};
+  parallel_for(out.numel(), 1 << 15, [&](std::int64_t begin, std::int64_t end) {
+    if (out.scalar_type() == at::kDouble) {
+      generate(stream, begin, end, out.mutable_data_ptr<double>());
+    } else {
+      generate(stream, begin, end, out.mutable_data_ptr<float>());
+    }
+  });
+}
+
+// The whole storage as bytes, with a version counter of its own. Writes outside a view show in it.
+at::Tensor storage_of(const at::Tensor& tensor) {
+  return at::empty({0}, tensor.options().dtype(at::kByte)).set_(tensor.storage());
+}
+
+bool same_bytes(const at::Tensor& a, const at::Tensor& b) {
+  if (a.numel() != b.numel()) return false;
+  if (!a.is_cpu() || a.numel() == 0) return a.equal(b);
+  return std::memcmp(a.const_data_ptr(), b.const_data_ptr(), a.nbytes()) == 0;
+}
+
+}  // namespace
+
+Inputs::Inputs(const Worker& worker, const Task& task, int variant) {
+  const py::object context =
+      import("assay_catalog.context")
+          .attr("Context")("key"_a = task.spec.attr("key"), "variant"_a = variant,
+                           "device"_a = worker.device.torch(), "rank"_a = worker.ranks.rank(),
+                           "world"_a = worker.ranks.world(), "scratch"_a = worker.job.scratch,
+                           "fill"_a = py::cpp_function(fill));
+  call_ = task.spec.attr("inputs")(context);
+}
+
+py::object Inputs::apply(const py::object& function) const {
+  return function(*call_.attr("args"), **call_.attr("kwargs"));
+}
+
+py::object Inputs::drive(const py::object& drive, const Contender& contender) const {
+  return drive(contender.function, *call_.attr("args"), **call_.attr("kwargs"));
+}
+
+Observation Inputs::arguments() const {
+  Observation all = observe(call_.attr("args"), "args");
+  for (Leaf& leaf : observe(call_.attr("kwargs"), "kwargs")) all.push_back(std::move(leaf));
+  return all;
+}
+
+Observation Inputs::memory() const {
+  Observation all = arguments();
+  for (Leaf& leaf : observe(call_.attr("held"), "held")) all.push_back(std::move(leaf));
+  for (Leaf& leaf : all) {
+    if (!leaf.values.defined()) continue;
+    if (leaf.form.starts_with("float")) {  // A Python float, which cannot be refilled.
+      leaf.form = Json(leaf.values.item<double>()).dump();
+      leaf.values.reset();
+    } else {
+      leaf.form += c10::str(" strided ", leaf.values.strides());
+      leaf.values = storage_of(leaf.values);
+    }
+  }
+  return all;
+}
+
+std::string Inputs::digest() const { return bench::digest(arguments()); }
+
+Observation Inputs::snapshot() const {
+  Observation all = memory();
+  for (Leaf& leaf : all) {
+    if (leaf.values.defined()) leaf.values = leaf.values.clone();
+  }
+  return all;
+}
+
+std::optional<std::string> Inputs::change_since(const Observation& snapshot) const {
+  const Observation now = memory();
+  for (std::size_t i = 0; i < snapshot.size(); ++i) {
+    const Leaf& before = snapshot[i];
+    if (i >= now.size() || now[i].form != before.form ||
+        (before.values.defined() && !same_bytes(now[i].values, before.values))) {
+      return before.path;
+    }
+  }
+  return std::nullopt;
+}
+
+bool Inputs::can_refill_from(const Inputs& other) const {
+  const Observation mine = memory(), theirs = other.memory();
+  bool differs = false;
+  for (std::size_t i = 0; i < mine.size(); ++i) {
+    if (mine.size() != theirs.size() || mine[i].form != theirs[i].form) return false;
+    if (!mine[i].values.defined()) continue;
+    if (mine[i].values.numel() != theirs[i].values.numel()) return false;
+    differs = differs || !same_bytes(mine[i].values, theirs[i].values);
+  }
+  return differs;
+}
+
+void Inputs::refill_from(const Inputs& other) const {
+  const Observation mine = memory(), theirs = other.memory();
+  for (std::size_t i = 0; i < std::min(mine.size(), theirs.size()); ++i) {
+    const at::Tensor &to = mine[i].values, &from = theirs[i].values;
+    // A contender that resized its input has already failed.
+    if (to.defined() && from.defined() && to.numel() == from.numel()) to.copy_(from);
+  }
+}
+
+Outcome run_poisoned(const Worker& worker, const Task& task, const Contender& contender,
+                     const Inputs& inputs) {
+  Outcome outcome;
+  worker.device.poison_allocations(true);
+  try {
+    {
+      const HeapPoison poison;
+      outcome.value = inputs.drive(task.spec.attr("drive"), contender);
+    }
+    outcome.observation = observe(outcome.value);
+    worker.device.synchronize();
+  } catch (const py::error_already_set& error) {
+    outcome = {observe_exception(error.type(), text_of(error.value()))};
+  }
+  worker.device.poison_allocations(false);
+  // A rank that raised must not start the next call while its peers are still in this one.
+  worker.ranks.barrier();
+  return outcome;
+}
+
+Margin tolerance(const Task& task) {
+  const py::object found = task.record.attr("tolerances").attr("get")(task.spec.attr("dtype"));
+  if (found.is_none()) return {};
+  return {found.attr("absolute").cast<double>(), found.attr("relative").cast<double>()};
+}
+
+}  // namespace assay::bench

@@ -1,0 +1,53 @@
+#pragma once
+
+#include <optional>
+#include <string>
+
+#include "bench/verify/compare.h"
+#include "bench/worker/task.h"
+
+namespace assay::bench {
+
+// A case's arguments, freshly built. Variant 1 has other values in tensors of the same shapes.
+class Inputs {
+ public:
+  Inputs(const Worker& worker, const Task& task, int variant);
+
+  // function(*args, **kwargs)
+  py::object apply(const py::object& function) const;
+  // drive(contender, *args, **kwargs)
+  py::object drive(const py::object& drive, const Contender& contender) const;
+
+  // Of the arguments alone, whose bits are the same on every platform.
+  std::string digest() const;
+
+  // The forms of the arguments and held tensors, and a copy of all the memory behind them.
+  Observation snapshot() const;
+  // What differs from the snapshot, if anything.
+  std::optional<std::string> change_since(const Observation& snapshot) const;
+
+  // Whether `other` differs in its tensors' values and in nothing else.
+  bool can_refill_from(const Inputs& other) const;
+  // Overwrites the tensors where they are, unseen by their version counters.
+  void refill_from(const Inputs& other) const;
+
+ private:
+  Observation arguments() const;
+  Observation memory() const;
+
+  py::object call_;
+};
+
+struct Outcome {
+  Observation observation;
+  py::object value;  // Null if the call raised.
+};
+
+// Drives the contender with every new allocation poisoned, so that unwritten output shows as NaN.
+Outcome run_poisoned(const Worker& worker, const Task& task, const Contender& contender,
+                     const Inputs& inputs);
+
+// The record's tolerance for the original's rounding in this case's dtype.
+Margin tolerance(const Task& task);
+
+}  // namespace assay::bench

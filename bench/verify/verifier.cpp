@@ -1,0 +1,203 @@
+#include "bench/verify/verifier.h"
+
+#include <fmt/format.h>
+
+namespace assay::bench {
+namespace {
+
+Margin bound(const Task& task) {
+  const py::object bound = task.record.attr("bound");
+  return {.ulps = bound.attr("ulps").cast<double>(), .terms = bound.attr("terms").cast<double>()};
+}
+
+Margin tolerance_and_bound(const Task& task) {
+  const Margin loose = tolerance(task), tight = bound(task);
+  return {loose.absolute, loose.relative, tight.ulps, tight.terms};
+}
+
+// The golden's values with the exact result's terms, so that the bound applies to it too.
+Observation with_terms(Observation golden, const Observation& exact) {
+  if (exact.size() != golden.size()) return golden;
+  const Observation sampled = sample(exact);
+  for (std::size_t i = 0; i < golden.size(); ++i) {
+    if (golden[i].form != sampled[i].form) continue;
+    golden[i].terms = sampled[i].terms;
+    golden[i].dtype = sampled[i].dtype;
+    golden[i].accumulator = sampled[i].accumulator;
+  }
+  return golden;
+}
+
+}  // namespace
+
+Verifier::Verifier(const Worker& worker, const Task& task, const Golden* golden)
+    : worker_(worker), task_(task), golden_(golden) {
+  worker.begin(task);
+  enable_tuned_kernels(true);
+  try {
+    prepare();
+  } catch (const py::error_already_set& error) {
+    unprepared_ = std::string("the case or its exact version raised ") + error.what();
+  }
+  if (worker.ranks.any(!unprepared_.empty()) && unprepared_.empty()) {
+    unprepared_ = "another rank could not prepare the case";
+  }
+  if (unprepared_.empty() && golden_ != nullptr) golden_problem_ = judge_golden();
+}
+
+void Verifier::prepare() {
+  const Inputs inputs(worker_, task_, 0);
+  if (golden_ != nullptr && golden_->inputs != inputs.digest()) {
+    throw InputError(fmt::format(
+        "the golden for {} was recorded from other inputs; run `assay record`", task_.name));
+  }
+  if (const py::object raises = task_.spec.attr("raises"); !raises.is_none()) {
+    exact_ = observe_exception(raises);
+    return;
+  }
+  py::object exact = task_.spec.attr("exact");
+  if (exact.is_none()) exact = task_.record.attr("exact");
+  if (exact.is_none()) return;
+  exact_ = observe(inputs.apply(exact));
+
+  Inputs others(worker_, task_, 1);
+  if (!worker_.ranks.any(inputs.can_refill_from(others))) return;
+  new_exact_ = observe(others.apply(exact));
+  new_values_ = std::move(others);
+}
+
+std::string Verifier::judge_golden() const {
+  const bool declared = task_.diverges_on("cpu");
+  if (exact_.empty()) {
+    if (declared) return "the case declares a divergence, but gives no right result";
+    if (!is_exception(golden_->result)) return "";
+    return "the original " + golden_->result.front().form + ", which the case does not declare";
+  }
+  const Comparison found = compare(golden_->result, sample(exact_), tolerance(task_));
+  if (!declared) {
+    return found.agrees() ? "" : "an undeclared divergence: the golden's " + found.problem;
+  }
+  return worker_.ranks.any(!found.agrees())
+             ? ""
+             : "a divergence is declared, but the golden agrees with the exact version";
+}
+
+// Other people's code is held to the original's tolerance, and assay's and its user's to the bound.
+Margin Verifier::margin(const Contender& contender) const {
+  if (contender.row.is_judged()) return bound(task_);
+  return contender.row.contender == "original" ? tolerance(task_) : tolerance_and_bound(task_);
+}
+
+Comparison Verifier::judge(const Contender& contender, const Observation& result) const {
+  Comparison found;
+  if (!exact_.empty()) found = compare(result, exact_, margin(contender));
+  const bool golden_is_right = golden_ && golden_problem_.empty() && !task_.diverges_on("cpu");
+  if (found.agrees() && golden_is_right && (contender.row.is_judged() || exact_.empty())) {
+    const Comparison against =
+        compare(sample(result), with_terms(golden_->result, exact_), tolerance_and_bound(task_));
+    found.same_form = against.same_form;
+    if (!against.agrees()) found.problem = "against the golden, " + against.problem;
+  }
+  return found;
+}
+
+Verifier::Trial Verifier::run(const Contender& contender) const {
+  worker_.begin(task_);
+  const Inputs inputs(worker_, task_, 0);
+  const bool mutates = task_.spec.attr("mutates").cast<bool>();
+  const Observation before = mutates ? Observation() : inputs.snapshot();
+  const auto call = [&] {
+    worker_.ranks.barrier();
+    worker_.begin(task_, contender);
+    Outcome outcome = run_poisoned(worker_, task_, contender, inputs);
+    worker_.begin(task_);
+    return outcome;
+  };
+
+  Trial trial;
+  {
+    const Outcome outcome = call();
+    trial.first = judge(contender, outcome.observation);
+    const py::object replicated = task_.spec.attr("replicated");
+    if (!replicated.is_none() && outcome.value && trial.first.same_form &&
+        contender.row.is_judged()) {
+      trial.bits = digest(observe(replicated(outcome.value)));
+    }
+  }
+  if (const auto changed = inputs.change_since(before)) {
+    trial.later_problem = "it changed its input " + *changed;
+  }
+  if (new_values_) {
+    inputs.refill_from(*new_values_);
+    const Comparison again = compare(call().observation, new_exact_, margin(contender));
+    // The original's tolerance, and its divergences, are facts about the first values only.
+    const bool counts = contender.row.is_judged() || task_.spec.attr("divergence").is_none();
+    if (!again.agrees() && counts && trial.later_problem.empty()) {
+      trial.later_problem = "with new values at the same address, " + again.problem;
+    }
+  }
+  return trial;
+}
+
+Verdict Verifier::check(const Contender& contender) const {
+  Verdict verdict{{{contender.row, Status::kFail, unprepared_}}};
+  Check& check = verdict.result.check;
+  if (!unprepared_.empty()) return verdict;
+  if (exact_.empty() && golden_ == nullptr) {
+    return {{{contender.row, Status::kSkipped, "there is no golden and no exact version for it"}}};
+  }
+  if (!exact_.empty()) check.oracles.emplace_back("exact");
+  if (golden_ != nullptr) check.oracles.emplace_back("golden");
+
+  const Trial trial = run(contender);
+  verdict.result.bits = trial.bits;
+  check.max_error = trial.first.max_error;
+  const std::string& wrong = trial.first.problem;
+  const bool declared = task_.diverges_on(contender.row.device);
+  bool diverges = declared && divergence_is_certain();
+
+  if (contender.row.is_judged()) {
+    check.bound_used = trial.first.margin_used;
+    check.reason = wrong.empty() ? trial.later_problem : wrong;
+    if (check.reason.empty()) check.reason = golden_problem_;
+    if (!wrong.empty() && diverges) check.reason += "; here " + divergence_reason();
+  } else if (declared && !contender.row.contender.starts_with("peer")) {
+    const bool does_diverge = worker_.ranks.any(!wrong.empty());
+    if (diverges && !does_diverge && contender.row.contender == "original") {
+      check.reason = "a divergence is declared, but the original is right here";
+    }
+    diverges = does_diverge;
+  } else {
+    check.reason = wrong.empty() ? trial.later_problem : wrong;
+    diverges = false;
+  }
+
+  if (!check.reason.empty()) return verdict;
+  check.status = diverges ? Status::kDiverges : Status::kPass;
+  if (diverges) check.reason = divergence_reason();
+  // An original that strays only as declared did the same work, so it is still the yardstick.
+  verdict.may_be_timed = trial.first.same_form;
+  return verdict;
+}
+
+std::optional<Check> Verifier::recheck(const Contender& contender,
+                                       const Observation& result) const {
+  const bool comparable =
+      task_.spec.attr("timed").is_none() &&
+      (!task_.spec.attr("mutates").cast<bool>() || !task_.spec.attr("reset").is_none());
+  if (!is_exception(result) && !(comparable && contender.row.is_judged())) return std::nullopt;
+  const Comparison found = judge(contender, result);
+  if (found.agrees()) return std::nullopt;
+  return Check{contender.row, Status::kFail, "while it was timed, " + found.problem,
+               found.max_error, found.margin_used};
+}
+
+bool Verifier::divergence_is_certain() const {
+  return golden_ != nullptr || task_.spec.attr("divergence").attr("certain").cast<bool>();
+}
+
+std::string Verifier::divergence_reason() const {
+  return text_of(task_.spec.attr("divergence").attr("reason"));
+}
+
+}  // namespace assay::bench

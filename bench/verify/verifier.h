@@ -1,0 +1,53 @@
+#pragma once
+
+#include <optional>
+
+#include "bench/report/merge.h"
+#include "bench/verify/golden.h"
+#include "bench/verify/inputs.h"
+
+namespace assay::bench {
+
+struct Verdict {
+  RankCheck result;
+  bool may_be_timed = false;
+};
+
+// Judges the contenders of one case against its oracles. Every rank must make the same calls.
+class Verifier {
+ public:
+  // Runs the exact version, and holds the golden to it. Throws InputError for a stale golden.
+  Verifier(const Worker& worker, const Task& task, const Golden* golden);
+
+  Verdict check(const Contender& contender) const;
+
+  // A failed check if a later result, on the first inputs, is no longer right.
+  std::optional<Check> recheck(const Contender& contender, const Observation& result) const;
+
+ private:
+  // What two calls showed: one on fresh inputs, and one on new values at the same addresses.
+  struct Trial {
+    Comparison first;
+    std::string later_problem;
+    std::string bits;
+  };
+
+  void prepare();
+  std::string judge_golden() const;
+  Trial run(const Contender& contender) const;
+  Comparison judge(const Contender& contender, const Observation& result) const;
+  Margin margin(const Contender& contender) const;
+  bool divergence_is_certain() const;
+  std::string divergence_reason() const;
+
+  const Worker& worker_;
+  const Task& task_;
+  const Golden* golden_;
+  Observation exact_;  // Empty where the golden is the only oracle.
+  std::optional<Inputs> new_values_;
+  Observation new_exact_;
+  std::string unprepared_;      // Why the case could not be set up.
+  std::string golden_problem_;  // How the golden and the catalog contradict each other.
+};
+
+}  // namespace assay::bench

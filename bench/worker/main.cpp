@@ -1,0 +1,135 @@
+#include <sys/prctl.h>
+
+#include <csignal>
+
+#include "bench/measure/measure.h"
+#include "bench/supervise/installation.h"
+#include "bench/verify/record.h"
+#include "bench/verify/verifier.h"
+#include "bench/worker/environment.h"
+#include "bench/worker/plan.h"
+#include "reference/interpreter.h"
+
+namespace assay::bench {
+namespace {
+
+void list(Channel& channel) {
+  const py::module_ selection = import("assay_catalog.selection");
+  Json records = Json::array();
+  for (const py::handle record : selection.attr("records")(channel.job().names)) {
+    const py::object text = import("json").attr("dumps")(selection.attr("describe")(record));
+    records.push_back(Json::parse(text_of(text)));
+  }
+  channel.send("catalog", {{"records", records}});
+}
+
+void announce(const Worker& worker, const std::vector<Task>& tasks, bool grouped) {
+  Json planned = Json::array();
+  for (const Task& task : tasks) {
+    if (planned.empty() || planned.back()["name"] != task.name) {
+      planned.push_back({{"name", task.name}, {"rows", Json::array()}});
+    }
+    for (const Contender& contender : task.contenders) {
+      planned.back()["rows"].push_back(contender.row);
+    }
+  }
+  worker.ranks.channel().send(
+      "plan",
+      {{"environment", describe_environment(worker)}, {"tasks", planned}, {"grouped", grouped}});
+}
+
+void run_task(const Worker& worker, const Task& task, Goldens& goldens) {
+  Channel& channel = worker.ranks.channel();
+  const auto report = [&](const RankCheck& result) {
+    channel.send("check", {{"check", result.check}, {"bits", result.bits}});
+  };
+  std::optional<Verifier> verifier;
+  std::vector<const Contender*> verified;
+  for (const Contender& contender : task.contenders) {
+    if (worker.job.faults.contains(contender.row.id())) continue;
+    if (!contender.skip.empty()) {
+      report({{contender.row, Status::kSkipped, contender.skip}});
+      continue;
+    }
+    if (!verifier) verifier.emplace(worker, task, goldens.find(task));
+    const Verdict verdict = verifier->check(contender);
+    report(verdict.result);
+    if (!worker.ranks.any(!verdict.may_be_timed)) verified.push_back(&contender);
+  }
+  if (worker.job.command != "run" || !py::hasattr(task.spec, "reads") || !verifier) return;
+
+  const auto inspect = [&](const Contender& contender, const Observation& result) {
+    if (const auto failure = verifier->recheck(contender, result)) report({*failure});
+  };
+  for (const Measurement& measurement : measure(worker, task, verified, inspect)) {
+    channel.send("measurement", {{"measurement", measurement}});
+  }
+}
+
+void work(Ranks& ranks, bool& started) {
+  const Job& job = ranks.channel().job();
+  if (job.command == "list") return list(ranks.channel());
+
+  Device device(job, ranks.rank());
+  if (job.grouped) ranks.form_group(device.backend());
+  const Worker worker{job, ranks, device};
+  Plan plan = make_plan(worker);
+  Goldens goldens(job, ranks.rank());
+  if (job.command == "record") {
+    group_by_utility(job, plan.tasks);
+  } else {
+    for (const Task& task : plan.tasks) goldens.find(task);
+    for (const Task& task : plan.grouped) goldens.find(task);
+  }
+  announce(worker, plan.tasks, !plan.grouped.empty());
+  // What has been imported is never garbage, and collections are quick without it.
+  import("gc").attr("freeze")();
+  started = true;
+
+  if (job.command == "record") return record(worker, plan.tasks, goldens);
+  for (const Task& task : plan.tasks) {
+    if (job.finished.contains(task.name)) continue;
+    run_task(worker, task, goldens);
+    ranks.channel().send("done", {{"task", task.name}});
+  }
+}
+
+int serve(bool grouped) {
+  // Never destroyed: that would wait on peers that may be gone.
+  static Ranks& ranks = *new Ranks(grouped);
+  Channel& channel = ranks.channel();
+  bool started = false;
+  try {
+    work(ranks, started);
+    ranks.barrier();
+    channel.send("bye");
+    return kPassed;
+  } catch (const InputError& error) {
+    channel.send("refused", {{"message", error.what()}});
+  } catch (const py::error_already_set& error) {
+    if (error.matches(import("assay_reference").attr("InputError"))) {
+      channel.send("refused", {{"message", text_of(error.value())}});
+    } else {
+      channel.send("broken", {{"message", started ? describe(error) : error.what()}});
+    }
+  } catch (const std::exception& error) {
+    channel.send("broken", {{"message", error.what()}});
+  }
+  return kFailed;
+}
+
+}  // namespace
+}  // namespace assay::bench
+
+// Its only argument is --grouped, for a rank that has peers to meet.
+int main(int argc, char**) {
+  using namespace assay;
+  prctl(PR_SET_PDEATHSIG, SIGKILL);
+  try {
+    reference::start_interpreter(bench::installation::python(), bench::installation::site());
+    reference::exit_interpreter(bench::serve(argc > 1));
+  } catch (const std::exception& error) {
+    std::fprintf(stderr, "assay-worker: %s\n", error.what());
+    std::_Exit(bench::kBadInput);
+  }
+}

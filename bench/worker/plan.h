@@ -1,0 +1,17 @@
+#pragma once
+
+#include <vector>
+
+#include "bench/worker/task.h"
+
+namespace assay::bench {
+
+struct Plan {
+  std::vector<Task> tasks;    // For this launch.
+  std::vector<Task> grouped;  // Those that wait for a launch with a process group. No contenders.
+};
+
+// Resolves names, originals, candidates and the model, so that bad input shows before work starts.
+Plan make_plan(const Worker& worker);
+
+}  // namespace assay::bench

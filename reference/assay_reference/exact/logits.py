@@ -1,0 +1,137 @@
+"""Log-probs, entropy and their gradients in closed form, a few rows at a time."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from . import Exact, accumulator_for
+
+_CHUNK_ELEMENTS = 1 << 21
+# Float32 arithmetic may flush smaller probabilities to zero.
+_SMALLEST_PROBABILITY = 1e-30
+
+
+@dataclass(frozen=True)
+class _Rows:
+    """The softmax of a chunk of rows."""
+
+    at: slice
+    logp: Tensor
+    p: Tensor
+    entropy: Tensor
+    size: Tensor
+    """For each element, the size of the terms whose sum is its `logp`."""
+
+
+def _chunks(logits: Tensor, temperature: float) -> Iterator[_Rows]:
+    vocabulary = logits.shape[-1]
+    rows = logits.detach().reshape(math.prod(logits.shape[:-1]), vocabulary)
+    step = max(1, _CHUNK_ELEMENTS // vocabulary)
+    for start in range(0, len(rows), step):
+        x = rows[start : start + step].double() / temperature
+        top = x.amax(-1, keepdim=True)
+        log_sum = (x - top).exp().sum(-1, keepdim=True).log()
+        logp = x - top - log_sum
+        p = logp.exp()
+        entropy = -torch.where(p == 0, 0.0, p * logp).sum(-1, keepdim=True)
+        size = 1 + x.abs().nan_to_num(posinf=0.0) + top.abs() + log_sum
+        yield _Rows(slice(start, start + step), logp, p, entropy, size)
+
+
+def _labelled(logits: Tensor, labels: Tensor) -> Tensor:
+    """The rows that have a label: as with `gather`, there may be fewer labels than rows."""
+    return logits[tuple(slice(size) for size in labels.shape)]
+
+
+def _targets(labels: Tensor, ignore_index: int | None) -> tuple[Tensor, Tensor]:
+    """A column of labels that are safe to index with, and whether each one counts."""
+    labels = labels.reshape(-1, 1).long()
+    counts = torch.ones_like(labels).bool() if ignore_index is None else labels != ignore_index
+    return labels * counts, counts
+
+
+def token_stats(
+    logits: Tensor,
+    labels: Tensor,
+    *,
+    temperature: float = 1.0,
+    ignore_index: int | None = None,
+    dtype: torch.dtype | None = None,
+) -> tuple[Exact, Exact]:
+    index, counts = _targets(labels, ignore_index)
+    found = logits.new_zeros((4, labels.numel(), 1), dtype=torch.float64)
+    logprob, logprob_terms, entropy, entropy_terms = found
+    for rows in _chunks(_labelled(logits, labels), temperature):
+        logprob[rows.at] = rows.logp.gather(-1, index[rows.at]).where(counts[rows.at], 0.0)
+        logprob_terms[rows.at] = rows.size.gather(-1, index[rows.at]).where(counts[rows.at], 0.0)
+        entropy[rows.at] = rows.entropy
+        entropy_terms[rows.at] = (rows.p * rows.size).sum(-1, keepdim=True)
+
+    def shaped(value: Tensor, terms: Tensor) -> Exact:
+        value, terms = value.reshape(labels.shape), terms.reshape(labels.shape)
+        return Exact(value, dtype or logits.dtype, terms, accumulator_for(logits.dtype))
+
+    return shaped(logprob, logprob_terms), shaped(entropy, entropy_terms)
+
+
+def token_stats_gradient(
+    logits: Tensor,
+    labels: Tensor,
+    logprob_upstream: Tensor,
+    entropy_upstream: Tensor,
+    *,
+    temperature: float = 1.0,
+    ignore_index: int | None = None,
+) -> Exact:
+    index, counts = _targets(labels, ignore_index)
+    a = logprob_upstream.reshape(-1, 1).double() * counts / temperature
+    b = entropy_upstream.reshape(-1, 1).double() / temperature
+    value = logits.new_zeros((labels.numel(), logits.shape[-1]), dtype=torch.float64)
+    terms = torch.zeros_like(value, dtype=torch.float32)
+    for rows in _chunks(_labelled(logits, labels), temperature):
+        at, p = rows.at, rows.p
+        hit = torch.zeros_like(p).scatter_(-1, index[at], 1.0)
+        logp = rows.logp.where(p != 0, 0.0)
+        value[at] = a[at] * (hit - p) - b[at] * p * (logp + rows.entropy)
+        weight = a[at].abs() + b[at].abs() * (1 + logp.abs() + rows.entropy)
+        terms[at] = a[at].abs() * hit + weight * (p * rows.size + _SMALLEST_PROBABILITY)
+
+    def padded(rows: Tensor) -> Tensor:
+        rows = rows.reshape(*labels.shape, logits.shape[-1])
+        if rows.shape == logits.shape:
+            return rows
+        whole = rows.new_zeros(logits.shape)
+        _labelled(whole, labels).copy_(rows)
+        return whole
+
+    return Exact(padded(value), logits.dtype, padded(terms), accumulator_for(logits.dtype))
+
+
+def logprobs_from_logits(
+    logits: Tensor,
+    labels: Tensor,
+    *,
+    ignore_index: int | None = None,
+    dtype: torch.dtype | None = None,
+) -> Exact:
+    return token_stats(logits, labels, ignore_index=ignore_index, dtype=dtype)[0]
+
+
+def any_labels(logits: Tensor) -> Tensor:
+    """Labels for every row, for a caller that wants entropy alone."""
+    return logits.new_zeros(logits.shape[:-1], dtype=torch.int64)
+
+
+def entropy_from_logits(
+    logits: Tensor, chunk_size: int = 1, *, dtype: torch.dtype | None = None
+) -> Exact:
+    return token_stats(logits, any_labels(logits), dtype=dtype)[1]
+
+
+def get_category_distribution_entropy(
+    bsz: int, logits: Tensor, *, dtype: torch.dtype | None = None
+) -> Exact:
+    return entropy_from_logits(logits.reshape(bsz, -1, logits.shape[-1]), dtype=dtype)
