@@ -20,46 +20,69 @@ namespace assay::HWY_NAMESPACE {
 namespace hn = hwy::HWY_NAMESPACE;
 
 // Coefficients of 2^f on [-0.5, 0.5], from the constant term up. That term is exactly 1, so a
-// row's maximum gets a weight of exactly 1.
-template <typename Real>
+// row's maximum gets a weight of exactly 1. kCoarse is for results that are rounded to 16 bits.
+template <typename Real, bool kCoarse = false>
 constexpr auto exp2_polynomial() {
-  if constexpr (std::is_same_v<Real, float>) {
-    // Minimax, with a relative error of 9.2e-8.
-    return std::array{1.0F,          0.693147004F,   0.240222424F,
-                      0.0555073358F, 0.00967151299F, 0.00132647273F};
-  } else {
+  if constexpr (std::is_same_v<Real, double>) {
     // Taylor, with a relative error under 1e-17.
     std::array<double, 14> terms{1};
     for (size_t k = 1; k < terms.size(); ++k) terms[k] = terms[k - 1] * std::numbers::ln2 / k;
     return terms;
+  } else if constexpr (kCoarse) {
+    // Minimax, with a relative error of 2.9e-6.
+    return std::array{1.0F, 0.693124175F, 0.240240991F, 0.0559064262F, 0.00958285294F};
+  } else {
+    // Minimax, with a relative error of 9.2e-8.
+    return std::array{1.0F,          0.693147004F,   0.240222424F,
+                      0.0555073358F, 0.00967151299F, 0.00132647273F};
   }
 }
 
-// The lowest exponent that exp2_of_product takes: -127 for float.
+// The lowest exponent that these functions take: -127 for float.
 template <typename Real>
 constexpr int kLowestExponent = 1 - std::numeric_limits<Real>::max_exponent;
 
-// 2^(x * factor), for a product from kLowestExponent, which gives exactly 0, up to 0. Without
-// kMayUnderflow the product must be kLowestExponent + 2 or more, which saves a multiplication.
-template <bool kMayUnderflow, class D>
+template <typename Real>
+constexpr int kMantissaBits = std::numeric_limits<Real>::digits - 1;
+
+// Adding this rounds to an integer, and leaves that integer in the low bits.
+template <typename Real>
+constexpr auto kRounder = static_cast<Real>(3LL << (kMantissaBits<Real> - 1));
+
+// 2^(x * factor), for a product from kLowestExponent, which gives exactly 0, up to 0.
+template <class D>
 HWY_INLINE hn::Vec<D> exp2_of_product(D d, hn::Vec<D> x, hn::Vec<D> factor) {
   using Real = hn::TFromD<D>;
-  constexpr int kMantissaBits = std::numeric_limits<Real>::digits - 1;
   constexpr auto kTerms = exp2_polynomial<Real>();
   const hn::RebindToUnsigned<D> du;
-
-  // Adding this rounds to an integer, and leaves that in the low bits, biased if need be.
-  const auto magic = hn::Set(d, static_cast<Real>((3LL << (kMantissaBits - 1)) -
-                                                  (kMayUnderflow ? kLowestExponent<Real> : 0)));
-  const auto rounded = hn::MulAdd(x, factor, magic);
-  const auto fraction = hn::MulAdd(x, factor, hn::Sub(magic, rounded));
+  const auto biased_rounder = hn::Set(d, kRounder<Real> - kLowestExponent<Real>);
+  const auto rounded = hn::MulAdd(x, factor, biased_rounder);
+  const auto fraction = hn::MulAdd(x, factor, hn::Sub(biased_rounder, rounded));
   auto power = hn::Set(d, kTerms.back());
 #pragma GCC unroll 16
   for (int k = static_cast<int>(kTerms.size()) - 2; k >= 0; --k) {
     power = hn::MulAdd(power, fraction, hn::Set(d, kTerms[k]));
   }
-  const auto exponent = hn::ShiftLeft<kMantissaBits>(hn::BitCast(du, rounded));
-  if constexpr (kMayUnderflow) return hn::Mul(power, hn::BitCast(d, exponent));
+  return hn::Mul(power,
+                 hn::BitCast(d, hn::ShiftLeft<kMantissaBits<Real>>(hn::BitCast(du, rounded))));
+}
+
+// 2^x over the polynomial's last coefficient, for x from kLowestExponent up to about 0. Multipliers
+// are the bottleneck, and this needs half as many; a caller that sums corrects the sum once.
+template <bool kCoarse, class D>
+HWY_INLINE hn::Vec<D> exp2_unscaled(D d, hn::Vec<D> x) {
+  using Real = hn::TFromD<D>;
+  constexpr auto kTerms = exp2_polynomial<Real, kCoarse>();
+  constexpr int kDegree = static_cast<int>(kTerms.size()) - 1;
+  const hn::RebindToUnsigned<D> du;
+  const auto rounded = hn::Add(x, hn::Set(d, kRounder<Real>));
+  const auto fraction = hn::Add(x, hn::Sub(hn::Set(d, kRounder<Real>), rounded));
+  auto power = hn::Add(fraction, hn::Set(d, kTerms[kDegree - 1] / kTerms.back()));
+#pragma GCC unroll 16
+  for (int k = kDegree - 2; k >= 0; --k) {
+    power = hn::MulAdd(power, fraction, hn::Set(d, kTerms[k] / kTerms.back()));
+  }
+  const auto exponent = hn::ShiftLeft<kMantissaBits<Real>>(hn::BitCast(du, rounded));
   return hn::BitCast(d, hn::Add(hn::BitCast(du, power), exponent));
 }
 

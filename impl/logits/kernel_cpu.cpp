@@ -38,9 +38,10 @@ RowSummary<double> summarize(const ForwardArgs& args, int64_t row, int64_t segme
   const Rows& logits = args.in.logits;
   const T* first = logits.row<T>(row) + segment * kSegment * logits.step;
   const int64_t length = std::min(kSegment, logits.length - segment * kSegment);
+  const bool coarse = args.result_dtype == DType::kBFloat16 || args.result_dtype == DType::kFloat16;
   return args.entropy != nullptr
-             ? summarize_segment<true>(first, logits.step, length, args.in.scale)
-             : summarize_segment<false>(first, logits.step, length, args.in.scale);
+             ? summarize_segment<true>(first, logits.step, length, args.in.scale, coarse)
+             : summarize_segment<false>(first, logits.step, length, args.in.scale, coarse);
 }
 
 template <typename T>

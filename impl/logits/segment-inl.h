@@ -65,64 +65,45 @@ HWY_INLINE const T* stage(const T* from, int64_t stride, int64_t count, T* buffe
   return buffer;
 }
 
-// What the loop over a block must look out for. Most blocks need nothing.
-enum class Care : uint8_t {
-  kNone,
-  kUnderflow,  // Some logits are so far below the maximum that their weight is 0.
-  kPeak,       // That too, and the block holds a new maximum, one of which is left out of the sum.
-};
-
-// Turns logits into their distances below `max`, and those into weights.
+// Turns any logits into their distances below `max`, and those into weights.
 template <typename T>
 struct Weigher {
   using Real = Wide<T>;
 
-  Weigher(Real row_max, double scale)
-      : max(row_max),
+  Weigher(Real row_max, double row_scale)
+      : scale(row_scale),
+        max(row_max),
         factor(static_cast<Real>(scale * std::numbers::log2e)),
         floor(kLowestExponent<Real> / factor) {}
 
-  bool may_underflow(Real logit) const {
-    return (logit - max) * factor < kLowestExponent<Real> + 2;
-  }
-
-  template <bool kMayUnderflow>
   HWY_INLINE WideVec<T> distance(WideVec<T> logits) const {
-    const auto below = hn::Sub(logits, hn::Set(WideTag<T>(), max));
-    return kMayUnderflow ? hn::Max(below, hn::Set(WideTag<T>(), floor)) : below;
+    return hn::Max(hn::Sub(logits, hn::Set(WideTag<T>(), max)), hn::Set(WideTag<T>(), floor));
   }
 
-  template <bool kMayUnderflow>
   HWY_INLINE WideVec<T> weight(WideVec<T> below) const {
-    return exp2_of_product<kMayUnderflow>(WideTag<T>(), below, hn::Set(WideTag<T>(), factor));
+    return exp2_of_product(WideTag<T>(), below, hn::Set(WideTag<T>(), factor));
   }
 
+  double scale;
   Real max;
   Real factor;
   Real floor;
 };
 
+// A block's share of a RowSummary's `rest` and `weighted`.
 struct BlockSums {
-  double weights;
-  double weighted_distances;
+  double rest;
+  double weighted;
 };
 
-template <Care kCare, bool kEntropy, typename T>
-HWY_INLINE BlockSums sum_block(const T* block, int64_t count, const Weigher<T> weigher) {
-  constexpr bool kClamp = kCare != Care::kNone;
+// `weigh(x)` replaces logits by their distances and returns their weights. This sums the weights,
+// and their products with the distances.
+template <bool kEntropy, typename T, typename Weigh>
+HWY_INLINE BlockSums sum_weights(const T* block, int64_t count, const Weigh& weigh) {
   const WideTag<T> d;
   const int64_t step = step_length<T>();
   auto weights = hn::Zero(d);
   auto weighted = hn::Zero(d);
-  auto peaks = hn::Zero(d);
-  const auto weigh = [&](WideVec<T>& x) HWY_ATTR {
-    x = weigher.template distance<kClamp>(x);
-    const auto weight = weigher.template weight<kClamp>(x);
-    if constexpr (kCare != Care::kPeak) return weight;
-    const auto peak = hn::IfThenElseZero(hn::Eq(x, hn::Zero(d)), weight);
-    peaks = hn::Add(peaks, peak);
-    return hn::Sub(weight, peak);
-  };
   for (int64_t i = 0; i < count; i += step) {
     prefetch_ahead(block + i);
     WideVec<T> x0, x1, x2, x3;
@@ -135,15 +116,56 @@ HWY_INLINE BlockSums sum_block(const T* block, int64_t count, const Weigher<T> w
           weighted, hn::MulAdd(w3, x3, hn::MulAdd(w2, x2, hn::MulAdd(w1, x1, hn::Mul(w0, x0)))));
     }
   }
-  BlockSums sums{hn::GetLane(hn::SumOfLanes(d, weights)), 0};
-  if constexpr (kEntropy) sums.weighted_distances = hn::GetLane(hn::SumOfLanes(d, weighted));
-  if constexpr (kCare == Care::kPeak) sums.weights += hn::GetLane(hn::SumOfLanes(d, peaks)) - 1;
-  return sums;
+  return {hn::GetLane(hn::SumOfLanes(d, weights)),
+          kEntropy ? hn::GetLane(hn::SumOfLanes(d, weighted)) : 0};
 }
 
+// Sums any block. With kPeak it holds the maximum, one of which is left out.
+template <bool kEntropy, bool kPeak, typename T>
+HWY_INLINE BlockSums sum_carefully(const T* block, int64_t count, const Weigher<T> weigher) {
+  const WideTag<T> d;
+  auto peaks = hn::Zero(d);
+  BlockSums sums = sum_weights<kEntropy>(block, count, [&](WideVec<T>& x) HWY_ATTR {
+    x = weigher.distance(x);
+    const auto weight = weigher.weight(x);
+    if constexpr (!kPeak) return weight;
+    const auto peak = hn::IfThenElseZero(hn::Eq(x, hn::Zero(d)), weight);
+    peaks = hn::Add(peaks, peak);
+    return hn::Sub(weight, peak);
+  });
+  if constexpr (kPeak) sums.rest += hn::GetLane(hn::SumOfLanes(d, peaks)) - 1;
+  return {sums.rest, sums.weighted * weigher.scale};
+}
+
+// Whether sum_quickly can take a block whose lowest logit is `min`. Most blocks qualify.
+template <typename T>
+HWY_INLINE bool is_ordinary(Wide<T> min, const Weigher<T>& weigher) {
+  constexpr bool kFusesMulAdd = HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX2;
+  return kFusesMulAdd && min - weigher.max > weigher.floor &&
+         std::abs(weigher.max * weigher.factor) < 1024;
+}
+
+// One fused multiply-add gives a logit's exponent. It subtracts a rounded max * factor, so every
+// exponent is too high by the same `excess`, which is taken out of the sums afterwards.
+template <bool kEntropy, bool kCoarse, typename T>
+HWY_INLINE BlockSums sum_quickly(const T* block, int64_t count, const Weigher<T> weigher) {
+  const WideTag<T> d;
+  const Wide<T> top = weigher.max * weigher.factor;
+  const BlockSums sums = sum_weights<kEntropy>(block, count, [&](WideVec<T>& x) HWY_ATTR {
+    x = hn::MulSub(x, hn::Set(d, weigher.factor), hn::Set(d, top));
+    return exp2_unscaled<kCoarse>(d, x);
+  });
+  const double excess = std::fma(weigher.max, weigher.factor, -top);
+  // The excess is under a thousand epsilons, so the first-order term of 2^-excess is enough.
+  constexpr double kLastTerm = exp2_polynomial<Wide<T>, kCoarse>().back();
+  const double unit = kLastTerm * (1 - excess * std::numbers::ln2);
+  return {sums.rest * unit, (sums.weighted - excess * sums.rest) * unit * std::numbers::ln2};
+}
+
+// `coarse` allows the weights of 16-bit logits a relative error of 3e-6, for a 16-bit result.
 template <bool kEntropy, typename T>
-RowSummary<double> summarize_segment(const T* logits, int64_t stride, int64_t length,
-                                     double scale) {
+RowSummary<double> summarize_segment(const T* logits, int64_t stride, int64_t length, double scale,
+                                     bool coarse) {
   constexpr auto kInfinity = std::numeric_limits<Wide<T>>::infinity();
   HWY_ALIGN T buffer[kBlock];
   RowSummary<double> summary;
@@ -156,14 +178,17 @@ RowSummary<double> summarize_segment(const T* logits, int64_t stride, int64_t le
     if (!(max < kInfinity)) return RowSummary<double>::invalid();
     if (max > weigher.max) {
       weigher.max = max;
-      const BlockSums sums = sum_block<Care::kPeak, kEntropy>(block, count, weigher);
-      summary = merge(summary, {max, sums.weights, sums.weighted_distances * scale}, scale);
+      const BlockSums sums = sum_carefully<kEntropy, true>(block, count, weigher);
+      summary = merge(summary, {max, sums.rest, sums.weighted}, scale);
     } else if (max > -kInfinity) {
-      const BlockSums sums = weigher.may_underflow(min)
-                                 ? sum_block<Care::kUnderflow, kEntropy>(block, count, weigher)
-                                 : sum_block<Care::kNone, kEntropy>(block, count, weigher);
-      summary.rest += sums.weights;
-      summary.weighted += sums.weighted_distances * scale;
+      const BlockSums sums = !is_ordinary(min, weigher)
+                                 ? sum_carefully<kEntropy, false>(block, count, weigher)
+                                 : coarse
+                                 ? sum_quickly < kEntropy,
+                      sizeof(T) == 2 > (block, count, weigher)
+          : sum_quickly<kEntropy, false>(block, count, weigher);
+      summary.rest += sums.rest;
+      summary.weighted += sums.weighted;
     }
   }
   return summary;
@@ -182,9 +207,8 @@ void differentiate_segment(const T* logits, int64_t stride, int64_t length, doub
   const auto slope = hn::Set(d, static_cast<Real>(row.slope));
   const auto scales = hn::Set(d, static_cast<Real>(scale));
   const auto gradient = [&](WideVec<T> x) HWY_ATTR {
-    const auto below = weigher.template distance<true>(x);
-    return hn::Mul(weigher.template weight<true>(below),
-                   hn::MulAdd(slope, hn::Mul(below, scales), offset));
+    const auto below = weigher.distance(x);
+    return hn::Mul(weigher.weight(below), hn::MulAdd(slope, hn::Mul(below, scales), offset));
   };
 
   HWY_ALIGN T buffer[kBlock];

@@ -9,10 +9,10 @@ namespace assay {
 // built with. Torch's C interface runs the same loop from inside Torch.
 void parallel_for(int64_t count, int64_t grain, const std::function<void(int64_t, int64_t)>& body) {
   const auto call = [](int64_t begin, int64_t end, void* context) {
-    (**static_cast<decltype(&body)*>(context))(begin, end);
+    (*static_cast<decltype(&body)>(context))(begin, end);
   };
-  const auto* context = &body;
-  TORCH_CHECK(torch_parallel_for(0, count, grain, call, &context) == AOTI_TORCH_SUCCESS,
+  void* context = const_cast<void*>(static_cast<const void*>(&body));
+  TORCH_CHECK(torch_parallel_for(0, count, grain, call, context) == AOTI_TORCH_SUCCESS,
               "a CPU kernel failed on one of ATen's threads");
 }
 

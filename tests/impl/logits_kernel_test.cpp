@@ -157,8 +157,9 @@ TEST_P(LogitsKernel, IsAccurateAroundVectorBlockAndSegmentBoundaries) {
 
 TEST_P(LogitsKernel, IsAccurateWithNegativeLogitsTemperaturesAndStrides) {
   for (const Format& format : kFormats) {
-    expect_accurate(format, {normal_logits(3000, -100), 7});
-    expect_accurate(format, {normal_logits(3000, 1e4), 7});
+    expect_accurate(format, {normal_logits(30000, -100), 7});
+    expect_accurate(format, {normal_logits(30000, 650), 7});
+    expect_accurate(format, {normal_logits(30000, 1e4), 7});
     expect_accurate(format, {normal_logits(34000), 32768, 1 / 0.7, 3});
   }
 }
