@@ -1,0 +1,71 @@
+"""The main job: the catalog passes, and its workloads are timed and measured."""
+
+import pytest
+import torch
+
+MIB = 1 << 20
+UTILITY = "entropy_from_logits"
+
+
+def test_a_run_without_the_originals_uses_the_goldens_and_says_so(assay):
+    run = assay("verify", "token_stats", "--case=masked", CUDA_VISIBLE_DEVICES="")
+    assert run.code == 0
+    assert run.report["environment"]["originals"] == "goldens"
+    assert "committed goldens" in run.out
+    assert run.statuses(device="cpu") == {"diverges"}
+    assert {(c["status"], c["reason"]) for c in run.checks(device="cuda")} == {
+        ("skipped", "there is no GPU")
+    }
+
+
+def test_the_whole_catalog_passes_beside_the_live_originals(assay, originals):
+    run = assay("verify", f"--originals={originals}")
+    assert run.code == 0
+    assert run.checks(status="fail") == []
+    assert run.statuses(contender="original") >= {"pass", "diverges"}
+
+
+@pytest.fixture(scope="module")
+def measured(assay, candidates):
+    options = candidates(UTILITY, "entropies.py", ["heap_scratch", "mapped_scratch"])
+    return assay("run", UTILITY, "--device=cpu", "--case=16x151936", "--rounds=3", *options)
+
+
+def test_each_round_is_kept_with_its_floor(measured):
+    assert len(measured.measurements()) == 4
+    for row in measured.measurements():
+        assert len(row["seconds"]) == len(row["floor_rounds"]) == 3
+        assert row["floor_seconds"] == sorted(row["floor_rounds"])[1]
+        assert row["bytes_moved"] == 16 * 151_936 * 2
+
+
+def test_the_tuned_kernel_needs_almost_no_memory(measured):
+    (row,) = measured.measurements(contender="tuned")
+    assert row["output_bytes"] == 16 * 2
+    assert 0 < row["peak_bytes"] < MIB
+
+
+@pytest.mark.parametrize("name", ["heap_scratch", "mapped_scratch"])
+def test_memory_that_bypasses_torch_is_counted(measured, name):
+    (row,) = measured.measurements(contender=f"candidate:entropies.py:{name}")
+    assert 60 * MIB < row["peak_bytes"] < 80 * MIB
+
+
+def test_a_model_folder_adds_cases_from_its_logits(assay, tmp_path):
+    import tokenizers
+    import transformers
+
+    alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+    bytewise = tokenizers.Tokenizer(
+        tokenizers.models.BPE({c: i for i, c in enumerate(alphabet)}, [])
+    )
+    bytewise.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel()
+    transformers.PreTrainedTokenizerFast(tokenizer_object=bytewise).save_pretrained(tmp_path)
+    torch.manual_seed(0)
+    config = transformers.GPT2Config(vocab_size=257, n_positions=40, n_embd=16, n_layer=1, n_head=2)
+    transformers.GPT2LMHeadModel(config).save_pretrained(tmp_path)
+
+    run = assay("run", "logits", f"--model={tmp_path}", f"--case={tmp_path}*", "--rounds=1")
+    assert run.code == 0
+    assert len(run.checks(contender="tuned", status="pass")) == 16
+    assert {row["bytes_moved"] for row in run.measurements(dtype="float32")} == {2 * 39 * 257 * 4}
