@@ -178,6 +178,15 @@ RowSummary<double> summarize_segment(const T* logits, int64_t stride, int64_t le
     if (!(max < kInfinity)) return RowSummary<double>::invalid();
     if (max > weigher.max) {
       weigher.max = max;
+      if (sizeof(T) == 2 && coarse && is_ordinary(min, weigher)) {
+        // Summing the peak and taking it out again costs digits only if little else remains.
+        const BlockSums sums = sum_quickly<kEntropy, true>(block, count, weigher);
+        const auto merged = merge(summary, {max, sums.rest - 1, sums.weighted}, scale);
+        if (merged.rest > 0.25) {
+          summary = merged;
+          continue;
+        }
+      }
       const BlockSums sums = sum_carefully<kEntropy, true>(block, count, weigher);
       summary = merge(summary, {max, sums.rest, sums.weighted}, scale);
     } else if (max > -kInfinity) {

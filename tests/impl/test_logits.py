@@ -135,6 +135,18 @@ def test_a_peaked_row_keeps_its_relative_accuracy(device):
 
 
 @both_versions
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("peak", [0, 40000])
+def test_16_bit_results_are_rounded_once_however_peaked_the_row(device, dtype, peak):
+    logits = sample(50257, dtype=dtype, device=device)[0].repeat(24, 1)
+    logits[:, peak] = torch.arange(10, 34)
+    labels = torch.full((24,), peak, device=device)
+    limits = torch.finfo(dtype)
+    for got, wanted in zip(token_stats(logits, labels), exact_stats(logits, labels), strict=True):
+        assert_close(got.double(), wanted, rtol=0.51 * limits.eps, atol=limits.tiny * limits.eps)
+
+
+@both_versions
 @pytest.mark.parametrize("ignore_index", [-100, 1])
 def test_an_ignored_label_gives_zero_and_no_gradient(device, ignore_index):
     logits, _ = sample(3, 9, device=device)
