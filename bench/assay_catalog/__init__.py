@@ -1,5 +1,7 @@
 """The catalog: one record for each utility, in a module for each family."""
 
-from . import logits
+from . import accelerator, grads, logits, sampling, stats
 
-RECORDS = [*logits.RECORDS]
+RECORDS = [
+    record for family in (logits, sampling, stats, grads, accelerator) for record in family.RECORDS
+]

@@ -40,6 +40,8 @@ Device::Device(const Job& job, int rank) : backend_(job.backend) {
     if (backend_ == "nccl") throw InputError("--backend nccl needs a GPU, but " + cause);
     backend_ = "gloo";
     device_ = torch.attr("device")("cpu");
+    // Otherwise an Accelerator would take a GPU, or ignore the other CPU ranks.
+    import("os").attr("environ")["ACCELERATE_USE_CPU"] = "true";
     return;
   }
 

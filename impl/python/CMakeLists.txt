@@ -1,7 +1,9 @@
 Python_add_library(assay_python MODULE WITH_SOABI module.cpp)
 target_link_libraries(assay_python PRIVATE assay::core torch::python)
+target_precompile_headers(assay_python PRIVATE <ATen/ATen.h> <torch/csrc/utils/pybind.h>
+                          <torch/csrc/distributed/c10d/ProcessGroup.hpp>)
 set_target_properties(assay_python PROPERTIES OUTPUT_NAME _C CXX_VISIBILITY_PRESET hidden
                                               LIBRARY_OUTPUT_DIRECTORY "${ASSAY_PACKAGE}")
 
-file(GLOB package_files CONFIGURE_DEPENDS torch_assay/*.py torch_assay/*.pyi)
-assay_link_into("${ASSAY_PACKAGE}" ${package_files})
+file(GLOB package_files CONFIGURE_DEPENDS torch_assay/*.py)
+assay_link_into("${ASSAY_PACKAGE}" ${package_files} torch_assay/_C)

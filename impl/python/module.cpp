@@ -1,17 +1,55 @@
-#include <pybind11/pybind11.h>
+#include <torch/csrc/Exceptions.h>
+
+#include <torch/csrc/distributed/c10d/GroupRegistry.hpp>
 
 #include "assay/kernel/isa.h"
 #include "assay/operator/choice.h"
+#include "assay/python/bindings.h"
 
-namespace py = pybind11;
+namespace assay::python {
+
+Group core_group(const py::handle& group) {
+  return c10d::resolve_process_group(group.attr("group_name").cast<std::string>());
+}
+
+Group default_group() {
+  const py::module_ dist = import("torch.distributed");
+  if (!truthy(dist.attr("is_available")()) || !truthy(dist.attr("is_initialized")())) return {};
+  return core_group(dist.attr("group").attr("WORLD"));
+}
 
 // Loading this module loads the core library, which registers torch.ops.assay.
 PYBIND11_MODULE(_C, module) {
-  module.def("tuned_kernels_enabled", &assay::tuned_kernels_enabled,
+  py::options options;
+  options.disable_function_signatures();
+  // TORCH_CHECK_VALUE becomes ValueError, and so on, as in Torch's own functions.
+  py::register_local_exception_translator([](std::exception_ptr error) {
+    try {
+      std::rethrow_exception(std::move(error));
+    } catch (const c10::Error&) {
+      torch::translate_exception_to_python(std::current_exception());
+    }
+  });
+
+  module.def("tuned_kernels_enabled", &tuned_kernels_enabled,
+             "tuned_kernels_enabled()\n--\n\n"
              "Whether operators use their tuned kernels rather than their ATen versions.");
-  module.def("enable_tuned_kernels", &assay::enable_tuned_kernels, py::arg("enabled"),
+  module.def("enable_tuned_kernels", &enable_tuned_kernels, "enabled"_a,
+             "enable_tuned_kernels(enabled)\n--\n\n"
              "Choose the tuned kernels or the ATen versions, for the whole process.");
-  module.def("built_with_cuda", &assay::built_with_cuda, "Whether the CUDA kernels were compiled.");
-  module.def("cpu_instruction_set", &assay::cpu_instruction_set,
+  module.def("built_with_cuda", &built_with_cuda,
+             "built_with_cuda()\n--\n\nWhether the CUDA kernels were compiled.");
+  module.def("cpu_instruction_set", &cpu_instruction_set,
+             "cpu_instruction_set()\n--\n\n"
              "The instruction set that the CPU kernels use on this machine.");
+
+  for (const auto& [name, bind] : {std::pair{"grads", &bind_grads},
+                                   {"sampling", &bind_sampling},
+                                   {"stats", &bind_stats},
+                                   {"training", &bind_training}}) {
+    py::module_ family = module.def_submodule(name);
+    bind(family);
+  }
 }
+
+}  // namespace assay::python

@@ -2,21 +2,22 @@
 
 import torch  # noqa: F401  (the extension needs Torch's libraries loaded)
 
+from . import _grads, _logits, _sampling, _stats, _training
 from ._C import built_with_cuda, cpu_instruction_set, enable_tuned_kernels, tuned_kernels_enabled
-from ._logits import (
-    entropy_from_logits,
-    get_category_distribution_entropy,
-    logprobs_from_logits,
-    token_stats,
-)
+from ._grads import *  # noqa: F403
+from ._logits import *  # noqa: F403
+from ._sampling import *  # noqa: F403
+from ._stats import *  # noqa: F403
+from ._training import *  # noqa: F403
 
 __all__ = [
     "built_with_cuda",
     "cpu_instruction_set",
     "enable_tuned_kernels",
-    "entropy_from_logits",
-    "get_category_distribution_entropy",
-    "logprobs_from_logits",
-    "token_stats",
     "tuned_kernels_enabled",
 ]
+__all__ += _grads.__all__
+__all__ += _logits.__all__
+__all__ += _sampling.__all__
+__all__ += _stats.__all__
+__all__ += _training.__all__

@@ -6,6 +6,13 @@
 import torch
 from torch import Tensor
 
+__all__ = [
+    "entropy_from_logits",
+    "get_category_distribution_entropy",
+    "logprobs_from_logits",
+    "token_stats",
+]
+
 
 def entropy_from_logits(
     logits: Tensor, chunk_size: int = 1, *, dtype: torch.dtype | None = None
