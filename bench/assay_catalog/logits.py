@@ -1,5 +1,6 @@
 """Records for log-probs and entropy. The four utilities share their cases."""
 
+import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -34,6 +35,7 @@ Sample = Callable[[Context], tuple[Tensor, Tensor]]
 
 _ROUNDS_TERMS = "the original rounds every log-prob and probability to 16 bits before it sums them"
 _ZERO_TIMES_INF = Divergence("the original computes 0 * -inf, which is NaN, for a masked token")
+_ROUNDS_NORMALISER = Divergence("the original rounds a large log-sum-exp to 16 bits")
 _CLAMP_OVERFLOWS = Divergence(
     "the original clamps -inf to the lowest float, which overflows in the gradient and gives NaN"
 )
@@ -53,7 +55,8 @@ class _Subject:
         def inputs(context: Context) -> Call:
             return Call(*self.arguments(*sample(context)), **keywords)
 
-        return Case(name, inputs, dtype, additions=self._additions(keywords))
+        case = Case(name, inputs, dtype, additions=self._additions(keywords))
+        return replace(case, max_error=1e-5) if keywords.get("dtype") == F32 else case
 
     def backward(self, name: str, dtype: torch.dtype, sample: Sample, /, **keywords: Any) -> Case:
         def inputs(context: Context) -> Call:
@@ -150,6 +153,14 @@ def _padded(dtype: torch.dtype) -> Sample:
     return _edited(_random((2, 4, 301), dtype), lambda _, labels: labels[:, 2:].fill_(-100))
 
 
+def _with_upstream(case: Case, view: Callable[[Tensor], Tensor]) -> Case:
+    def inputs(context: Context) -> Call:
+        logits, labels, upstream = case.inputs(context).args
+        return Call(logits, labels, view(upstream))
+
+    return replace(case, inputs=inputs)
+
+
 def _declare(cases: Sequence[Case], divergence: Divergence | None) -> list[Case]:
     return [replace(case, divergence=divergence) for case in cases]
 
@@ -161,7 +172,12 @@ def _shape_cases(subject: _Subject) -> Iterator[Case]:
         yield from subject.both("all but the last position", dtype, shifted)
         unaligned = _random((3, 260), dtype, lambda logits: logits[:, 1:-2])
         yield from subject.both("unaligned rows", dtype, unaligned)
-    yield from subject.both("transposed", F32, _random((67, 5), F32, torch.t))
+        yield from subject.both("transposed", dtype, _random((67, 5), dtype, torch.t))
+    for name, view in (
+        ("gradient of a sum", lambda seeds: seeds[:, :1, :1].expand(seeds.shape)),
+        ("strided gradient", lambda seeds: seeds.mT.contiguous().mT),
+    ):
+        yield _with_upstream(subject.backward(name, F32, _random((2, 3, 97), F32)), view)
     yield from subject.both("five dimensions", F32, _random((2, 1, 3, 2, 19), F32))
     yield from subject.both("one token", F32, _random((4, 1), F32))
     yield subject.forward("many short rows", F32, _random((3001, 5), F32))
@@ -173,8 +189,10 @@ def _shape_cases(subject: _Subject) -> Iterator[Case]:
 
 def _value_cases(subject: _Subject) -> Iterator[Case]:
     yield from subject.both("peaked", F32, _random((4, 500), F32, std=30))
-    for mean in (300, -300):
-        yield from subject.both(f"values near {mean}", F32, _random((3, 200), F32, mean=mean))
+    for dtype, mean in itertools.product(FLOATS, (200, -200)):
+        shifted = subject.both(f"values near {mean}", dtype, _random((3, 200), dtype, mean=mean))
+        rounds = subject is _CATEGORICAL and dtype.itemsize == 2
+        yield from _declare(shifted, _ROUNDS_NORMALISER if rounds else None)
     yield from subject.both("masked with -1e9", F32, _masked(F32, -1e9))
     yield subject.forward("masked with the lowest float", F32, _masked(F32, torch.finfo(F32).min))
 
@@ -210,6 +228,8 @@ def _value_cases(subject: _Subject) -> Iterator[Case]:
 def _label_cases(subject: _Subject) -> Iterator[Case]:
     for dtype in (F32, BF16):
         yield from subject.both("ignored labels", dtype, _padded(dtype), ignore_index=-100)
+    pad_token = _edited(_random((2, 4, 5), F32), lambda _, labels: labels[:, 2:].fill_(0))
+    yield from subject.both("a pad token ignored", F32, pad_token, ignore_index=0)
     too_high = _edited(_random((2, 9), F32), lambda _, labels: labels[1].fill_(9))
     for name, sample in (("label -100", _padded(F32)), ("label past the vocabulary", too_high)):
         yield replace(subject.forward(name, F32, sample), raises=RuntimeError, devices=["cpu"])
@@ -237,6 +257,9 @@ def _logprob_cases() -> Iterator[Case]:
     yield from _LOGPROBS.both("no rows", F32, _random((0, 7), F32))
     yield from _LOGPROBS.both("one dimension", F32, _literal([0, 1]))
     yield from _LOGPROBS.both("fewer labels than rows", F32, _relabelled(lambda y: y[:2, 1:]))
+    for dtype, mask in ((F32, -2e4), (F32, -math.inf), (BF16, -math.inf)):
+        at_mask = _edited(_masked(dtype, mask), lambda _, labels: labels[0].fill_(3))
+        yield from _LOGPROBS.both(f"a label at {mask:g}", dtype, at_mask)
     yield _LOGPROBS.forward("int32 labels", F32, _relabelled(Tensor.int))
     for name, change in (
         ("more labels than rows", lambda labels: labels.repeat(2, 1)),

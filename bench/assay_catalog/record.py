@@ -1,5 +1,6 @@
 """What a catalog record says. docs/catalog.md explains how to write one."""
 
+import math
 from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, NamedTuple
@@ -85,6 +86,8 @@ class Case:
     raises: type[BaseException] | None = None
     """The right result is this exception."""
     divergence: Divergence | None = None
+    max_error: float = math.inf
+    """A promise tighter than the record's bound."""
     additions: Sequence[str] = ()
     """Keywords in use that the original lacks. Such a case has no golden."""
     mutates: bool = False

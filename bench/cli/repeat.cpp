@@ -40,7 +40,8 @@ std::string repeat_command(const Job& job, const Row& row) {
   option("--originals", job.originals);
   if (job.goldens != installation::goldens()) option("--goldens", job.goldens);
   for (const std::string& candidate : job.candidates) {
-    if (row.contender.starts_with("candidate") && candidate.starts_with(row.utility + "=")) {
+    if (row.contender.starts_with("candidate") && candidate.starts_with(row.utility + "=") &&
+        candidate.ends_with(row.contender.substr(row.contender.find(':') + 1))) {
       option("--candidate", candidate);
     }
   }

@@ -115,25 +115,27 @@ Verifier::Trial Verifier::run(const Contender& contender) const {
   };
 
   Trial trial;
-  {
-    const Outcome outcome = call();
-    trial.first = judge(contender, outcome.observation);
-    const py::object replicated = task_.spec.attr("replicated");
-    if (!replicated.is_none() && outcome.value && trial.first.same_form &&
-        contender.row.is_judged()) {
-      trial.bits = digest(observe(replicated(outcome.value)));
-    }
+  const Outcome outcome = call();
+  trial.first = judge(contender, outcome.observation);
+  const py::object replicated = task_.spec.attr("replicated");
+  if (!replicated.is_none() && outcome.value && trial.first.same_form &&
+      contender.row.is_judged()) {
+    trial.bits = digest(observe(replicated(outcome.value)));
   }
   if (const auto changed = inputs.change_since(before)) {
     trial.later_problem = "it changed its input " + *changed;
   }
   if (new_values_) {
     inputs.refill_from(*new_values_);
+    const std::string first_result = digest(sample(outcome.observation));
     const Comparison again = compare(call().observation, new_exact_, margin(contender));
     // The original's tolerance, and its divergences, are facts about the first values only.
     const bool counts = contender.row.is_judged() || task_.spec.attr("divergence").is_none();
     if (!again.agrees() && counts && trial.later_problem.empty()) {
       trial.later_problem = "with new values at the same address, " + again.problem;
+    }
+    if (!mutates && digest(sample(outcome.observation)) != first_result) {
+      trial.later_problem = "its second call overwrote the result of its first";
     }
   }
   return trial;
@@ -159,6 +161,10 @@ Verdict Verifier::check(const Contender& contender) const {
   if (contender.row.is_judged()) {
     check.bound_used = trial.first.margin_used;
     check.reason = wrong.empty() ? trial.later_problem : wrong;
+    const auto promised = task_.spec.attr("max_error").cast<double>();
+    if (check.reason.empty() && check.max_error > promised) {
+      check.reason = fmt::format("off by {:.2g}, allowed {:.2g}", *check.max_error, promised);
+    }
     if (check.reason.empty()) check.reason = golden_problem_;
     if (!wrong.empty() && diverges) check.reason += "; here " + divergence_reason();
   } else if (declared && !contender.row.contender.starts_with("peer")) {

@@ -56,10 +56,28 @@ class Planner {
         plan.grouped.push_back(std::move(task));
       }
     }
+    for (const Candidate& candidate : candidates_) {
+      if (job_.grouped || has_work(plan, candidate)) continue;
+      throw InputError(fmt::format("{} can run none of the selected cases of {}", candidate.name,
+                                   candidate.utility));
+    }
     return plan;
   }
 
  private:
+  static bool has_work(const Plan& plan, const Candidate& candidate) {
+    for (const Task& task : plan.tasks) {
+      for (const auto& [row, function, skip] : task.contenders) {
+        if (row.utility == candidate.utility && row.contender == candidate.name && skip.empty()) {
+          return true;
+        }
+      }
+    }
+    return std::any_of(plan.grouped.begin(), plan.grouped.end(), [&](const Task& task) {
+      return task.name.starts_with(candidate.utility + "/");
+    });
+  }
+
   static bool is_grouped(const Task& task) { return !task.spec.attr("worlds").is_none(); }
 
   bool fits_world(const Task& task) const {

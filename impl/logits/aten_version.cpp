@@ -114,11 +114,16 @@ void backward_aten(const Request& request, const Stats& grads, const Tensor& sum
 }
 
 Stats forward_composite(const Request& request) {
-  const Tensor logp = log_probabilities(request);
   Stats stats;
-  if (request.with_entropy) stats.entropy = entropy_of(logp).squeeze(-1).to(request.dtype);
+  if (request.with_entropy) {
+    stats.entropy = entropy_of(log_probabilities(request)).squeeze(-1).to(request.dtype);
+  }
   if (request.labels.defined()) {
     const Labels labels(request);
+    // A NaN in an ignored row would otherwise reach that row's gradient.
+    Request counted = request;
+    if (request.ignore_index) counted.logits = request.logits.masked_fill(labels.ignored, 0);
+    const Tensor logp = log_probabilities(counted);
     stats.logprobs = labels.apply(logp.gather(-1, labels.column)).squeeze(-1).to(request.dtype);
   }
   return stats;

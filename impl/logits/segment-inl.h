@@ -190,12 +190,15 @@ RowSummary<double> summarize_segment(const T* logits, int64_t stride, int64_t le
       const BlockSums sums = sum_carefully<kEntropy, true>(block, count, weigher);
       summary = merge(summary, {max, sums.rest, sums.weighted}, scale);
     } else if (max > -kInfinity) {
-      const BlockSums sums = !is_ordinary(min, weigher)
-                                 ? sum_carefully<kEntropy, false>(block, count, weigher)
-                                 : coarse
-                                 ? sum_quickly < kEntropy,
-                      sizeof(T) == 2 > (block, count, weigher)
-          : sum_quickly<kEntropy, false>(block, count, weigher);
+      constexpr bool kMayBeCoarse = sizeof(T) == 2;
+      BlockSums sums;
+      if (!is_ordinary(min, weigher)) {
+        sums = sum_carefully<kEntropy, false>(block, count, weigher);
+      } else if (coarse) {
+        sums = sum_quickly<kEntropy, kMayBeCoarse>(block, count, weigher);
+      } else {
+        sums = sum_quickly<kEntropy, false>(block, count, weigher);
+      }
       summary.rest += sums.rest;
       summary.weighted += sums.weighted;
     }

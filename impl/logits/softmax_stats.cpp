@@ -51,6 +51,22 @@ void check_distributions(const Tensor& entropy) {
                     " are not a distribution: they have a NaN, a +inf, or only -inf");
 }
 
+// The same checks for torch.func, whose tensors have no memory to read and may be batched.
+void check_composite(const Request& request, const Stats& stats) {
+  const auto all = [](const Tensor& mask) { return at::_is_all_true(mask).item<bool>(); };
+  if (const Tensor& labels = request.labels; labels.defined()) {
+    const int64_t vocabulary = request.logits.size(-1);
+    Tensor valid = (labels >= 0) & (labels < vocabulary);
+    if (request.ignore_index) valid = valid | (labels == *request.ignore_index);
+    TORCH_CHECK(all(valid), request.with_entropy ? "token_stats" : "logprobs_from_logits",
+                ": a label is outside a vocabulary of ", vocabulary,
+                "; pass ignore_index= to skip padding");
+  }
+  TORCH_CHECK_VALUE(!request.refuse_nan || all(~stats.entropy.isnan()),
+                    "get_category_distribution_entropy: some logits are not a distribution: they "
+                    "have a NaN, a +inf, or only -inf");
+}
+
 // A value for each row, as the kernels read them. The operators can be called directly, so this
 // does not trust the shape.
 Tensor per_row(const MaybeTensor& values, const Tensor& logits, at::ScalarType dtype) {
@@ -228,7 +244,9 @@ Outputs record_forward(const Tensor& logits, const MaybeTensor& labels, at::Scal
 
 Stats softmax_stats(const Request& request) {
   if (needs_composite_derivative(request.logits) && request.logits.sym_size(-1) > 0) {
-    return forward_composite(request);
+    Stats stats = forward_composite(request);
+    if (request.logits.is_cpu()) check_composite(request, stats);
+    return stats;
   }
   auto [logprobs, entropy, summaries] = dispatch_forward(request);
   return {std::move(logprobs), std::move(entropy)};

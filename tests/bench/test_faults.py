@@ -17,6 +17,7 @@ CAUGHT = {
     "unwritten": "nan, expected",
     "changes_input": "changed its input args[0]",
     "cached": "new values at the same address",
+    "reuses_output": "overwrote the result of its first",
     "segfaults": f"rank 0 crashed in {UTILITY}/batch/float32: Segmentation fault",
     "exits": "exit code 0",
     "hangs": "rank 0 hung for 3 s",
@@ -54,8 +55,15 @@ def test_the_printed_command_repeats_a_failure(assay, candidates):
 
 
 def test_a_wrong_contender_has_no_time(assay, candidates):
-    options = candidates(UTILITY, "entropies.py", ["zeros", "right_at_first"])
-    run = assay("run", UTILITY, "--device=cpu", "--case=16x151936", "--rounds=2", *options)
+    options = candidates(UTILITY, "entropies.py", ["zeros", "right_at_first", "cached_on_a_sample"])
+    run = assay("run", UTILITY, "--device=cpu", "--case=16x151936", "--rounds=3", *options)
     assert {row["contender"] for row in run.measurements()} == {"tuned", "aten"}
     (check,) = run.checks(contender="candidate:entropies.py:right_at_first")
     assert check["reason"].startswith("while it was timed")
+
+
+def test_a_candidate_with_nothing_to_run_is_an_error(assay, candidates):
+    options = candidates(UTILITY, "entropies.py", ["zeros"])
+    run = assay("verify", UTILITY, "--case=as bfloat16", *options)
+    assert run.code == 2
+    assert "can run none of the selected cases" in run.err

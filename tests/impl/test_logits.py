@@ -361,3 +361,16 @@ def test_any_shape_alignment_and_mask(rows, vocabulary, start, step, masked, dty
     logits = sample(*rows, start + vocabulary * step, dtype=dtype)[0][..., start::step]
     logits[..., : int(masked * (vocabulary - 1))] = -math.inf
     assert_exact(logits, sample(*logits.shape, seed=1)[1], temperature)
+
+
+def test_torch_func_ignores_and_refuses_what_autograd_does():
+    def gradient(function, logits):
+        return torch.func.grad(lambda x: function(x).sum())(logits)
+
+    logits, labels = torch.tensor([[math.nan, 0], [0, 0]]), torch.tensor([-100, 1])
+    ignoring = gradient(lambda x: logprobs_from_logits(x, labels, ignore_index=-100), logits)
+    assert ignoring.tolist() == [[0, 0], [-0.5, 0.5]]
+    with pytest.raises(RuntimeError, match="outside a vocabulary of 2"):
+        gradient(lambda x: logprobs_from_logits(x, labels), logits)
+    with pytest.raises(ValueError, match="not a distribution"):
+        gradient(lambda x: get_category_distribution_entropy(1, x), logits)
