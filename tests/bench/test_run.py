@@ -18,13 +18,6 @@ def test_a_run_without_the_originals_uses_the_goldens_and_says_so(assay):
     }
 
 
-def test_the_whole_catalog_passes_beside_the_live_originals(assay, originals):
-    run = assay("verify", f"--originals={originals}")
-    assert run.code == 0
-    assert run.checks(status="fail") == []
-    assert run.statuses(contender="original") >= {"pass", "diverges"}
-
-
 @pytest.fixture(scope="module")
 def measured(assay, candidates):
     options = candidates(UTILITY, "entropies.py", ["heap_scratch", "mapped_scratch"])

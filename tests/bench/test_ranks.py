@@ -1,0 +1,117 @@
+"""Real processes under torchrun: their results merge, and their faults are named."""
+
+import socket
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+
+from assay_catalog import RECORDS
+
+DISTRIBUTED = [r.utility for r in RECORDS if any(case.worlds for case in r.cases)]
+SUMS = {"ASSAY_CATALOG": "rank_catalog"}
+
+
+@pytest.mark.parametrize("ranks", [1, 2, 3, 4])
+def test_the_whole_catalog_passes_beside_the_live_originals(assay, originals, ranks):
+    # Utilities that never use a process group are the same at every world size.
+    names = [] if ranks == 1 else DISTRIBUTED
+    run = assay("verify", *names, f"--ranks={ranks}", "--device=cpu", f"--originals={originals}")
+    assert run.code == 0
+    assert run.checks(status="fail") == []
+    grouped = run.checks(backend="gloo", contender="tuned", status="pass")
+    assert {check["ranks"] for check in grouped} == {ranks}
+    assert all(check["mesh"] for check in grouped)
+    assert run.statuses(contender="original") >= {"pass", "diverges"}
+
+
+@pytest.fixture(scope="module")
+def pids(tmp_path_factory):
+    return tmp_path_factory.mktemp("pids")
+
+
+@pytest.fixture(scope="module")
+def troubled(assay, pids):
+    options = ["--ranks=2", "--device=cpu", "--timeout=3", "--rounds=2"]
+    return assay("run", *options, PID_FOLDER=pids, **SUMS)
+
+
+@pytest.mark.parametrize(
+    ("utility", "reason"),
+    [
+        ("wrong", "rank 1: result["),
+        ("other_bits", "rank 1 got other bits than rank 0"),
+        ("killed", "rank 1 crashed in killed/sum"),
+        ("hangs", "rank 1 hung for 3 s in hangs/sum"),
+        ("stopped", "rank 1 hung"),
+        ("skips_the_collective", "rank 1 missed a collective"),
+    ],
+)
+def test_a_fault_on_one_rank_fails_the_check_and_names_the_rank(troubled, utility, reason):
+    (check,) = troubled.checks(utility=utility)
+    assert check["status"] == "fail"
+    assert reason in check["reason"]
+    assert "--ranks 2" in check["repeat"]
+    assert troubled.measurements(utility=utility) == []
+
+
+def test_the_results_before_and_after_a_fault_are_kept(troubled):
+    assert troubled.code == 1
+    for utility in ("first", "last"):
+        (check,) = troubled.checks(utility=utility, status="pass")
+        assert (check["ranks"], check["backend"], check["mesh"]) == (2, "gloo", "data=2")
+        assert len(troubled.measurements(utility=utility)) == 1
+
+
+def test_memory_is_that_of_the_largest_rank(troubled):
+    (row,) = troubled.measurements(utility="heavy")
+    assert row["peak_bytes"] >= 16 << 20
+
+
+def test_no_process_is_left_behind(troubled, pids):
+    started = [file.name for file in pids.iterdir()]
+    assert len(started) > 2
+    assert [pid for pid in started if Path("/proc", pid).exists()] == []
+
+
+def test_two_runs_at_once_do_not_collide(assay):
+    def run(_):
+        return assay("verify", "first", "--ranks=2", "--device=cpu", **SUMS)
+
+    with ThreadPoolExecutor(2) as pool:
+        assert [finished.statuses() for finished in pool.map(run, range(2))] == [{"pass"}] * 2
+
+
+def under_two_agents(assay, out, *names):
+    """Two torchrun agents on loopback, as on two machines, with a rank each."""
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nnodes=2", "--nproc-per-node=1"]
+    torchrun += ["--master-addr=127.0.0.1", f"--master-port={port}", "--no-python"]
+    command = [assay.program, "verify", *names, "--device=cpu", "--out", out]
+    agents = [
+        subprocess.Popen(
+            [*torchrun, f"--node-rank={node}", *command], env=assay.environment(**SUMS)
+        )
+        for node in range(2)
+    ]
+    try:
+        return [agent.wait(300) for agent in agents], assay.read_report(out)["checks"]
+    finally:
+        for agent in agents:
+            agent.terminate()
+
+
+def test_it_runs_under_the_users_own_torchrun(assay, tmp_path):
+    codes, checks = under_two_agents(assay, tmp_path / "report.json", "first", "last")
+    assert codes == [0, 0]
+    assert [(check["status"], check["ranks"]) for check in checks] == [("pass", 2)] * 2
+
+
+def test_a_rank_lost_under_the_users_torchrun_leaves_a_whole_report(assay, tmp_path):
+    codes, checks = under_two_agents(assay, tmp_path / "report.json", "first", "killed", "last")
+    assert codes[0] != 0
+    assert [check["status"] for check in checks] == ["pass", "fail", "skipped"]
+    assert "rank 1 crashed" in checks[1]["reason"]
