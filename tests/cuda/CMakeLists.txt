@@ -16,3 +16,7 @@ assay_test(
   cuda_emulated_test
   SOURCES emulator_test.cpp logits_problem.cpp logits_test.cpp pieces_test.cpp ${kernels}
   LIBRARIES assay_emulator)
+
+set(top_p "${PROJECT_SOURCE_DIR}/impl/sampling/kernel_cuda.cu")
+set_source_files_properties(${top_p} PROPERTIES LANGUAGE CXX)
+assay_test(cuda_sampling_test SOURCES sampling_test.cpp ${top_p} LIBRARIES assay_emulator)

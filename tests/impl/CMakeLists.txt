@@ -1,1 +1,2 @@
 assay_test(logits_kernel_test SOURCES logits_kernel_test.cpp LIBRARIES assay_kernels)
+assay_test(sampling_kernel_test SOURCES sampling_kernel_test.cpp LIBRARIES assay_kernels)
