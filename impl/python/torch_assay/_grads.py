@@ -1,1 +1,5 @@
-__all__: list[str] = []
+"""Gradient clipping across ranks."""
+
+from ._C.grads import kai_zhang_clip_grad
+
+__all__ = ["kai_zhang_clip_grad"]

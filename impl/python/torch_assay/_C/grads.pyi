@@ -1,0 +1,3 @@
+from torch import nn
+
+def kai_zhang_clip_grad(model: nn.Module, max_norm: float) -> float: ...
