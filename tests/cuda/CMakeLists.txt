@@ -20,3 +20,7 @@ assay_test(
 set(top_p "${PROJECT_SOURCE_DIR}/impl/sampling/kernel_cuda.cu")
 set_source_files_properties(${top_p} PROPERTIES LANGUAGE CXX)
 assay_test(cuda_sampling_test SOURCES sampling_test.cpp ${top_p} LIBRARIES assay_emulator)
+
+set(grads_kernel "${PROJECT_SOURCE_DIR}/impl/grads/kernel_cuda.cu")
+set_source_files_properties(${grads_kernel} PROPERTIES LANGUAGE CXX)
+assay_test(grads_emulated_test SOURCES grads_test.cpp ${grads_kernel} LIBRARIES assay_emulator)

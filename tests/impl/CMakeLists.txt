@@ -1,2 +1,3 @@
 assay_test(logits_kernel_test SOURCES logits_kernel_test.cpp LIBRARIES assay_kernels)
 assay_test(sampling_kernel_test SOURCES sampling_kernel_test.cpp LIBRARIES assay_kernels)
+assay_test(grads_kernel_test SOURCES grads_kernel_test.cpp LIBRARIES assay_kernels)
