@@ -23,6 +23,15 @@ Tensor numbers_of(const Tensor& tensor) {
   return at::view_as_real(values.is_conj() ? values.conj() : values);
 }
 
+bool may_repeat_indices(const Tensor& tensor) {
+  return tensor.is_sparse() && !tensor.is_coalesced();
+}
+
+// A copy of a sparse tensor with each index once, and its total in float64.
+Tensor totals_of(const Tensor& sparse) {
+  return sparse.to(at::promoteTypes(sparse.scalar_type(), at::kDouble)).coalesce();
+}
+
 // Tensors sorted by device, since an operator takes those of one.
 class Batches {
  public:
@@ -85,9 +94,8 @@ std::vector<Tally> gather_tallies(c10::ArrayRef<Gradient> gradients, at::Device 
       ++partials;
       continue;
     }
-    // A sparse gradient may list an index more than once, and the squares are of the totals.
     const Tensor& local = gradient.local;
-    const Tensor numbers = numbers_of(local.is_sparse() ? local.coalesce() : local);
+    const Tensor numbers = numbers_of(may_repeat_indices(local) ? totals_of(local) : local);
     if (gradient.copies == Gradient::kReplicated) {
       ++replicas;
       replicated.add(numbers);
@@ -145,6 +153,20 @@ double partial_squares(c10::ArrayRef<Gradient> gradients, at::Device device, con
   return sum;
 }
 
+// Repeated indices are merged first, so that each total is rounded once.
+void scale(c10::ArrayRef<Gradient> gradients, double factor) {
+  const at::NoGradGuard no_grad;
+  Batches all;
+  std::vector<std::pair<Tensor, Tensor>> merged;
+  for (const Gradient& gradient : gradients) {
+    const Tensor& local = gradient.local;
+    all.add(numbers_of(
+        may_repeat_indices(local) ? merged.emplace_back(local, totals_of(local)).second : local));
+  }
+  all.scale(factor);
+  for (const auto& [local, totals] : merged) local.copy_(totals);
+}
+
 }  // namespace
 
 double grad_norm(c10::ArrayRef<Gradient> gradients, const Group& group) {
@@ -172,12 +194,7 @@ double grad_norm(c10::ArrayRef<Gradient> gradients, const Group& group) {
 
 double clip_grad_norm(c10::ArrayRef<Gradient> gradients, double max_norm, const Group& group) {
   const double norm = grad_norm(gradients, group);
-  if (norm > max_norm && norm > 0) {
-    const at::NoGradGuard no_grad;
-    Batches all;
-    for (const Gradient& gradient : gradients) all.add(numbers_of(gradient.local));
-    all.scale(max_norm / norm);
-  }
+  if (norm > max_norm && norm > 0) scale(gradients, max_norm / norm);
   return norm;
 }
 
