@@ -19,6 +19,7 @@ include(cmake/Site.cmake)
 add_subdirectory(impl)
 add_subdirectory(reference)
 add_subdirectory(bench)
+add_subdirectory(examples)
 
 if(ASSAY_TESTS)
   enable_testing()
