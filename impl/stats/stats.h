@@ -9,7 +9,8 @@
 // Statistics of values that are spread over the ranks of a group. Each call makes one collective,
 // or none in a world of one, and gives every rank the same statistics, bit for bit. Ranks may hold
 // unequal or empty batches. A mask weighs the values that it is broadcast against, and a value
-// under a weight of 0 is ignored even if it is NaN. Only reduce_mean has a gradient.
+// under a weight of 0 is ignored even if it is NaN. Weights must not be negative. Only
+// reduce_mean has a gradient.
 namespace assay {
 
 // Tensors of no dimensions, on the device of the values. With nothing to count, all are 0.

@@ -24,3 +24,7 @@ assay_test(cuda_sampling_test SOURCES sampling_test.cpp ${top_p} LIBRARIES assay
 set(grads_kernel "${PROJECT_SOURCE_DIR}/impl/grads/kernel_cuda.cu")
 set_source_files_properties(${grads_kernel} PROPERTIES LANGUAGE CXX)
 assay_test(grads_emulated_test SOURCES grads_test.cpp ${grads_kernel} LIBRARIES assay_emulator)
+
+set(stats_kernel "${PROJECT_SOURCE_DIR}/impl/stats/kernel_cuda.cu")
+set_source_files_properties(${stats_kernel} PROPERTIES LANGUAGE CXX)
+assay_test(stats_emulated_test SOURCES stats_test.cpp ${stats_kernel} LIBRARIES assay_emulator)

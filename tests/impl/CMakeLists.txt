@@ -1,3 +1,5 @@
 assay_test(logits_kernel_test SOURCES logits_kernel_test.cpp LIBRARIES assay_kernels)
 assay_test(sampling_kernel_test SOURCES sampling_kernel_test.cpp LIBRARIES assay_kernels)
 assay_test(grads_kernel_test SOURCES grads_kernel_test.cpp LIBRARIES assay_kernels)
+assay_test(stats_kernel_test SOURCES stats_kernel_test.cpp LIBRARIES assay_kernels)
+assay_test(loading_read_test SOURCES loading_read_test.cpp LIBRARIES assay::core)
