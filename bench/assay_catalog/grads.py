@@ -68,7 +68,7 @@ def _clip(
 
 
 def _collectives() -> int:
-    groups = dist.distributed_c10d._world.pg_names
+    groups: Any = dist.distributed_c10d._world.pg_names
     return sum(group._get_sequence_number_for_group() for group in groups)
 
 
@@ -118,7 +118,7 @@ def _mixed(context: Context) -> list[Tensor]:
 
 
 def _views(context: Context) -> list[Tensor]:
-    first, second, third = _random([9, 7], [8, 10], [70])(context)
+    first, second, third = (context.normal(s, shared=True) for s in ([9, 7], [8, 10], [70]))
     return [first.t(), second[:, 1:8:2], third[1:]]
 
 
@@ -214,7 +214,8 @@ def _together(*parts: Grads) -> Grads:
 
 
 def _sharded(name: str, grads: Grads, axes: str = "dp={}", **more: Any) -> Case:
-    more = {"worlds": MANY, "divergence": _SHARDS_AS_REPLICAS} | more
+    more.setdefault("worlds", MANY)
+    more.setdefault("divergence", _SHARDS_AS_REPLICAS)
     return _case(name, grads, mesh=axes.format, **more)
 
 
@@ -396,14 +397,17 @@ def _workloads(size: str, device: str) -> list[Workload]:
     name = "2M" if size == "small" else "1B" if device == "cuda" else "135M"
     elements = sum(map(math.prod, _SIZES[name]))
 
-    def inputs(dtype: torch.dtype, max_norm: float) -> Callable[[Context], Call]:
-        grads = _random(*_SIZES[name], dtype=dtype, std=0.01)
-        return lambda context: _call(_model(grads(context)), max_norm)
+    def inputs(dtype: torch.dtype, max_norm: float, context: Context) -> Call:
+        """Each gradient is another window on one draw, since drawing them all takes seconds."""
+        shapes = _SIZES[name]
+        pool = context.normal([max(map(math.prod, shapes))], dtype, std=0.01, shared=True)
+        grads = [pool[i : i + math.prod(s)].view(s).clone() for i, s in enumerate(shapes)]
+        return _call(_model(grads), max_norm)
 
     def norm_only(dtype: torch.dtype) -> Workload:
         return Workload(
             f"{name} parameters",
-            inputs(dtype, math.inf),
+            partial(inputs, dtype, math.inf),
             dtype,
             exact=lambda model, _: exact.as_result(exact.grad_norm(model)),
             worlds=ANY_WORLD,
@@ -420,7 +424,7 @@ def _workloads(size: str, device: str) -> list[Workload]:
 
     clipped = Workload(
         f"{name} parameters, clipped",
-        inputs(BF16, 1.0),
+        partial(inputs, BF16, 1.0),
         BF16,
         drive=partial(_clip, pick=sample),
         exact=partial(exact.clip_grad, pick=sample),
