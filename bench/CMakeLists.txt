@@ -1,7 +1,6 @@
 find_package(benchmark REQUIRED)
 find_package(CLI11 REQUIRED)
 find_package(fmt REQUIRED)
-find_package(nlohmann_json REQUIRED)
 
 # Reports and the supervisor. They need no Torch, so the program starts at once.
 add_library(

@@ -1,4 +1,5 @@
 find_package(hwy REQUIRED GLOBAL)
+find_package(nlohmann_json REQUIRED GLOBAL)
 
 # Headers are included as "assay/FAMILY/FILE.h".
 file(MAKE_DIRECTORY "${PROJECT_BINARY_DIR}/include")
@@ -37,4 +38,5 @@ add_subdirectory(collective)
 add_subdirectory(sampling)
 add_subdirectory(stats)
 add_subdirectory(grads)
+add_subdirectory(loading)
 add_subdirectory(training)

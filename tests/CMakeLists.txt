@@ -10,6 +10,9 @@ function(assay_test name)
   gtest_discover_tests(${name} DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60)
 endfunction()
 
+set(sanitize -fsanitize=address,undefined -fno-sanitize-recover=all)
+
+add_subdirectory(fuzz)
 add_subdirectory(impl)
 add_subdirectory(cuda)
 add_subdirectory(bench)

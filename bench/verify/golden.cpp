@@ -2,6 +2,7 @@
 
 #include <fmt/format.h>
 
+#include "assay/loading/read.h"
 #include "bench/report/files.h"
 #include "bench/worker/environment.h"
 
@@ -56,7 +57,7 @@ GoldenFile read_goldens(const fs::path& stem, const std::string& utility, int ra
   if (document.at("tensors_sha256") != sha256(bytes)) {
     throw InputError(numbers.string() + " was altered: its content does not match its digest");
   }
-  const py::dict tensors = import("safetensors.torch").attr("load")(bytes);
+  const auto tensors = open_safetensors(numbers).tensors;
 
   GoldenFile file;
   for (const auto& [key, ranks] : document.at("cases").items()) {
@@ -64,8 +65,9 @@ GoldenFile read_goldens(const fs::path& stem, const std::string& utility, int ra
     for (const Json& line : ranks.at(rank).at("result")) {
       Leaf leaf{.path = line.at("path"), .form = line.at("form")};
       leaf.sampled = line.value("sampled", false);
-      if (const py::str name(tensor_name(key, rank, leaf.path)); tensors.contains(name)) {
-        leaf.values = tensors[name].cast<at::Tensor>();
+      if (const auto found = tensors.find(tensor_name(key, rank, leaf.path));
+          found != tensors.end()) {
+        leaf.values = read_tensor(found->second);
       }
       golden.result.push_back(std::move(leaf));
     }

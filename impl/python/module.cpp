@@ -4,9 +4,11 @@
 
 #include "assay/kernel/isa.h"
 #include "assay/operator/choice.h"
-#include "assay/python/bindings.h"
+#include "assay/python/define.h"
 
 namespace assay::python {
+
+void bind_loading(py::module_& module);
 
 Group core_group(const py::handle& group) {
   return c10d::resolve_process_group(group.attr("group_name").cast<std::string>());
@@ -43,7 +45,9 @@ PYBIND11_MODULE(_C, module) {
              "cpu_instruction_set()\n--\n\n"
              "The instruction set that the CPU kernels use on this machine.");
 
+  Scope::bind(module);
   for (const auto& [name, bind] : {std::pair{"grads", &bind_grads},
+                                   {"loading", &bind_loading},
                                    {"sampling", &bind_sampling},
                                    {"stats", &bind_stats},
                                    {"training", &bind_training}}) {

@@ -1,7 +1,6 @@
 # The CUDA kernels, compiled as C++ and run on the host. This needs no CUDA toolkit.
 
 # The sanitizers stand in for a GPU's faults on misaligned and out-of-bounds accesses.
-set(sanitize -fsanitize=address,undefined -fno-sanitize-recover=all)
 
 add_library(assay_emulator STATIC emulator/emulator.cpp emulator/fibre.cpp)
 target_include_directories(assay_emulator PUBLIC emulator "${PROJECT_BINARY_DIR}/include")

@@ -2,9 +2,10 @@
 
 import torch  # noqa: F401  (the extension needs Torch's libraries loaded)
 
-from . import _grads, _logits, _sampling, _stats, _training
+from . import _grads, _loading, _logits, _sampling, _stats, _training
 from ._C import built_with_cuda, cpu_instruction_set, enable_tuned_kernels, tuned_kernels_enabled
 from ._grads import *  # noqa: F403
+from ._loading import *  # noqa: F403
 from ._logits import *  # noqa: F403
 from ._sampling import *  # noqa: F403
 from ._stats import *  # noqa: F403
@@ -17,6 +18,7 @@ __all__ = [
     "tuned_kernels_enabled",
 ]
 __all__ += _grads.__all__
+__all__ += _loading.__all__
 __all__ += _logits.__all__
 __all__ += _sampling.__all__
 __all__ += _stats.__all__

@@ -1,0 +1,19 @@
+"""Creating empty models, and loading checkpoints into sharded ones."""
+
+from ._C.loading import (
+    ModelLoader,
+    WeightLoader,
+    _find_submodule,
+    init_empty_weights,
+    materialize_meta_states,
+    reset_hf_initialized_flag,
+)
+
+__all__ = [
+    "ModelLoader",
+    "WeightLoader",
+    "_find_submodule",
+    "init_empty_weights",
+    "materialize_meta_states",
+    "reset_hf_initialized_flag",
+]
