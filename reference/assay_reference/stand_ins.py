@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from types import ModuleType, SimpleNamespace
 
+import torch
 from torch import nn
 
 
@@ -50,3 +51,21 @@ def host_projects() -> Iterator[None]:
                 del sys.modules[name]
             else:
                 sys.modules[name] = module
+
+
+@contextmanager
+def _no_pinning() -> Iterator[None]:
+    torch.Tensor.pin_memory = lambda self: self  # type: ignore[assignment,method-assign,misc]
+    try:
+        yield
+    finally:
+        del torch.Tensor.pin_memory  # The real one is inherited.
+
+
+def without_pinning(loader: type) -> type:
+    """The original WeightLoader. It pins memory, which is the identity where there is no GPU."""
+    if torch.cuda.is_available():
+        return loader
+    methods = ("load", "_load_pretrained", "_dispatch_parameter")
+    wrapped = {name: staticmethod(_no_pinning()(getattr(loader, name))) for name in methods}
+    return type(loader.__name__, (loader,), wrapped)
