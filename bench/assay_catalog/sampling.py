@@ -216,8 +216,9 @@ def _fault_cases() -> Iterator[Case]:
 
 
 def _timed(name: str, dtype: torch.dtype, sample: Sample, elements: int) -> Workload:
-    fields = vars(_forward(name, dtype, sample)) | {"divergence": _MAY_ROUND_MASS, "golden": False}
-    return Workload(**fields, reads=elements * dtype.itemsize, writes=elements * dtype.itemsize)
+    size = elements * dtype.itemsize
+    inputs = _forward(name, dtype, sample).inputs
+    return Workload(name, inputs, dtype, divergence=_MAY_ROUND_MASS, reads=size, writes=size)
 
 
 def _workloads(size: str, device: str) -> list[Workload]:

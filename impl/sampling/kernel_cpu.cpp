@@ -75,8 +75,7 @@ class RowFilter {
       found = histogram_.narrow(found, args_.goal, keys, bounds.first, bounds.second);
       if (found.range.bits == 0) return found;
       // Only a row's first round can need more room, and then the keys are not in this buffer.
-      const size_t room = found.inside + HWY_MAX_BYTES / sizeof(T);
-      if (candidates_.size() < room) candidates_.resize(room);
+      if (std::ssize(candidates_) < found.inside) candidates_.resize(found.inside);
       gather_range(keys, found.range, candidates_.data());
       keys = Keys(candidates_.data(), found.inside);
       bounds = key_bounds(keys);

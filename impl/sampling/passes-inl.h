@@ -10,6 +10,7 @@
 #include <hwy/highway.h>
 
 #include <algorithm>
+#include <bit>
 #include <cstdint>
 #include <span>
 #include <utility>
@@ -48,20 +49,26 @@ std::pair<K, K> key_bounds(std::span<const K> keys) {
   return {low, high};
 }
 
-// Copies the keys that are in `range`. `to` may be where the keys are; otherwise it needs room for
-// a vector more than it gets.
+// Copies the keys that are in `range`. `to` may be where the keys are. Few match, so a loop over a
+// mask of 64 keys is faster than CompressStore, which AVX2 has to emulate.
 template <typename K>
 void gather_range(std::span<const K> keys, const KeyRange& range, K* to) {
-  const hn::ScalableTag<K> d;
+  const hn::CappedTag<K, 64> d;
   const size_t lanes = hn::Lanes(d);
   const auto prefix_bits = static_cast<K>(~uint64_t{0} << range.bits);
   const auto prefix = static_cast<K>(range.low);
   const auto bits = hn::Set(d, prefix_bits);
   const auto wanted = hn::Set(d, prefix);
   size_t i = 0;
-  for (; i + lanes <= keys.size(); i += lanes) {
-    const auto some = hn::LoadU(d, &keys[i]);
-    to += hn::CompressStore(some, hn::Eq(hn::And(some, bits), wanted), d, to);
+  for (; i + 64 <= keys.size(); i += 64) {
+    uint64_t matches = 0;
+    for (size_t lane = 0; lane < 64; lane += lanes) {
+      const auto match = hn::Eq(hn::And(hn::LoadU(d, &keys[i + lane]), bits), wanted);
+      uint64_t some = 0;
+      hn::StoreMaskBits(d, match, reinterpret_cast<uint8_t*>(&some));
+      matches |= some << lane;
+    }
+    for (; matches != 0; matches &= matches - 1) *to++ = keys[i + std::countr_zero(matches)];
   }
   for (; i < keys.size(); ++i) {
     if ((keys[i] & prefix_bits) == prefix) *to++ = keys[i];
