@@ -10,7 +10,6 @@
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "assay/grads/kernel_cpu.cpp"
-#include <hwy/cache_control.h>
 #include <hwy/foreach_target.h>  // Must precede highway.h.
 #include <hwy/highway.h>
 
@@ -46,11 +45,6 @@ HWY_INLINE void store(Doubles values, float* to) {
 // A step's elements as Wide<T>: where they are, or for 16-bit ones in `buffer`, in any order.
 template <typename T>
 HWY_INLINE Wide<T>* widen_step(T* data, size_t step, Wide<T>* buffer) {
-  // The hardware's prefetcher stops at the end of each page.
-  constexpr size_t kAhead = 2048, kLine = 64;
-  for (size_t byte = 0; byte < step * sizeof(T); byte += kLine) {
-    hwy::Prefetch(reinterpret_cast<const char*>(reinterpret_cast<uintptr_t>(data) + kAhead + byte));
-  }
   if constexpr (sizeof(T) > 2) {
     return data;
   } else {
@@ -66,24 +60,49 @@ HWY_INLINE Wide<T>* widen_step(T* data, size_t step, Wide<T>* buffer) {
   }
 }
 
+// Vector `v` of a step, widened half a register at a time. That needs no shuffle between lanes,
+// which would compete with the conversion for its port.
+HWY_INLINE Doubles load_bfloat16(const BFloat16* step, size_t v) {
+  const hn::Rebind<uint32_t, hn::ScalableTag<double>> du;
+  const auto pairs = hn::LoadU(du, reinterpret_cast<const uint32_t*>(step) + v / 2 * hn::Lanes(du));
+  const auto bits =
+      v % 2 == 0 ? hn::ShiftLeft<16>(pairs) : hn::And(pairs, hn::Set(du, 0xFFFF0000U));
+  return hn::PromoteTo(kDoubles, hn::BitCast(kFloats, bits));
+}
+
+// Steps alternate between this many parts of a piece. The hardware prefetches each part on its own,
+// which keeps more loads in flight than a single stream does.
+constexpr size_t kStreams = 4;
+
+HWY_INLINE size_t step_start(size_t index, size_t steps, size_t step) {
+  return (index % kStreams * (steps / kStreams) + index / kStreams) * step;
+}
+
 template <typename T>
 double sum_squares(T* data, size_t length) {
   const size_t lanes = hn::Lanes(kDoubles), step = kVectors * lanes;
   Doubles sums[kVectors];
   for (Doubles& sum : sums) sum = hn::Zero(kDoubles);
-  size_t i = 0;
-  for (; i + step <= length; i += step) {
+  const size_t steps = length / (kStreams * step) * kStreams;
+  for (size_t index = 0; index < steps; ++index) {
+    const size_t i = step_start(index, steps, step);
     HWY_ALIGN Wide<T> buffer[kLongestStep];
-    const Wide<T>* wide = widen_step(data + i, step, buffer);
+    const Wide<T>* wide =
+        std::is_same_v<T, BFloat16> ? nullptr : widen_step(data + i, step, buffer);
 #pragma GCC unroll 8
     for (size_t v = 0; v < kVectors; ++v) {
-      const Doubles values = load(wide + v * lanes);
+      Doubles values;
+      if constexpr (std::is_same_v<T, BFloat16>) {
+        values = load_bfloat16(data + i, v);
+      } else {
+        values = load(wide + v * lanes);
+      }
       sums[v] = hn::MulAdd(values, values, sums[v]);
     }
   }
   for (size_t v = 1; v < kVectors; ++v) sums[0] = hn::Add(sums[0], sums[v]);
   double sum = hn::GetLane(hn::SumOfLanes(kDoubles, sums[0]));
-  for (; i < length; ++i) {
+  for (size_t i = steps * step; i < length; ++i) {
     const double value = widen(data[i]);
     sum += value * value;
   }
@@ -94,8 +113,9 @@ template <typename T>
 void multiply(T* data, size_t length, double factor) {
   const size_t lanes = hn::Lanes(kDoubles), step = kVectors * lanes;
   const Doubles factors = hn::Set(kDoubles, factor);
-  size_t i = 0;
-  for (; i + step <= length; i += step) {
+  const size_t steps = length / (kStreams * step) * kStreams;
+  for (size_t index = 0; index < steps; ++index) {
+    const size_t i = step_start(index, steps, step);
     HWY_ALIGN Wide<T> buffer[kLongestStep];
     Wide<T>* wide = widen_step(data + i, step, buffer);
 #pragma GCC unroll 8
@@ -107,7 +127,8 @@ void multiply(T* data, size_t length, double factor) {
       }
     }
   }
-  for (; i < length; ++i) data[i] = narrow<T>(scaled<T>(widen(data[i]), factor));
+  for (size_t i = steps * step; i < length; ++i)
+    data[i] = narrow<T>(scaled<T>(widen(data[i]), factor));
 }
 
 }  // namespace
