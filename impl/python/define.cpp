@@ -13,7 +13,9 @@ py::object define_class(py::module_& module, const char* name, const std::string
   return type;
 }
 
-py::object as_method(const py::object& function) {
+py::object as_method(const py::cpp_function& function, const char* name) {
+  // Only now: pybind11 takes a function made as __init__ for the constructor of a C++ object.
+  reinterpret_cast<PyCFunctionObject*>(function.ptr())->m_ml->ml_name = name;
   return py::reinterpret_steal<py::object>(PyInstanceMethod_New(function.ptr()));
 }
 

@@ -11,14 +11,14 @@ namespace assay::python {
 // An ordinary Python class. Its docstring starts with the constructor's signature.
 py::object define_class(py::module_& module, const char* name, const std::string& doc);
 
-// A function that binds `self` when it is read from an instance.
-py::object as_method(const py::object& function);
+// Names the function, and makes it one that binds `self` when it is read from an instance.
+py::object as_method(const py::cpp_function& function, const char* name);
 
 // `function` takes `self` as its first argument, a py::object.
 template <typename Function, typename... Extra>
 void define_method(const py::object& type, const char* name, Function function,
                    const Extra&... extra) {
-  type.attr(name) = as_method(py::cpp_function(function, py::name(name), "self"_a, extra...));
+  type.attr(name) = as_method(py::cpp_function(function, "self"_a, extra...), name);
 }
 
 // One use of a `with` block. It is what contextlib.contextmanager drives, in place of a generator.
