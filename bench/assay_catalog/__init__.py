@@ -1,9 +1,7 @@
 """The catalog: one record for each utility, in a module for each family."""
 
-from . import accelerator, grads, loading, logits, sampling, stats
+from . import accelerator, grads, loading, logits, lora, modules, sampling, stats, training
 
-RECORDS = [
-    record
-    for family in (logits, sampling, stats, grads, loading, accelerator)
-    for record in family.RECORDS
-]
+_FAMILIES = (logits, sampling, stats, grads, lora, loading, modules, accelerator, training)
+
+RECORDS = [record for family in _FAMILIES for record in family.RECORDS]

@@ -9,6 +9,8 @@
 namespace assay::python {
 
 void bind_loading(py::module_& module);
+void bind_lora(py::module_& module);
+void bind_modules(py::module_& module);
 
 Group core_group(const py::handle& group) {
   return c10d::resolve_process_group(group.attr("group_name").cast<std::string>());
@@ -48,6 +50,8 @@ PYBIND11_MODULE(_C, module) {
   Scope::bind(module);
   for (const auto& [name, bind] : {std::pair{"grads", &bind_grads},
                                    {"loading", &bind_loading},
+                                   {"lora", &bind_lora},
+                                   {"modules", &bind_modules},
                                    {"sampling", &bind_sampling},
                                    {"stats", &bind_stats},
                                    {"training", &bind_training}}) {

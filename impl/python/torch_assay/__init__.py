@@ -2,11 +2,13 @@
 
 import torch  # noqa: F401  (the extension needs Torch's libraries loaded)
 
-from . import _grads, _loading, _logits, _sampling, _stats, _training
+from . import _grads, _loading, _logits, _lora, _modules, _sampling, _stats, _training
 from ._C import built_with_cuda, cpu_instruction_set, enable_tuned_kernels, tuned_kernels_enabled
 from ._grads import *  # noqa: F403
 from ._loading import *  # noqa: F403
 from ._logits import *  # noqa: F403
+from ._lora import *  # noqa: F403
+from ._modules import *  # noqa: F403
 from ._sampling import *  # noqa: F403
 from ._stats import *  # noqa: F403
 from ._training import *  # noqa: F403
@@ -20,6 +22,8 @@ __all__ = [
 __all__ += _grads.__all__
 __all__ += _loading.__all__
 __all__ += _logits.__all__
+__all__ += _lora.__all__
+__all__ += _modules.__all__
 __all__ += _sampling.__all__
 __all__ += _stats.__all__
 __all__ += _training.__all__

@@ -1,0 +1,3 @@
+from .record import Record
+
+RECORDS: list[Record] = []

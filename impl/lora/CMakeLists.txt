@@ -1,0 +1,1 @@
+target_sources(assay_python PRIVATE bindings.cpp)
