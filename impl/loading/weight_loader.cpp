@@ -1,5 +1,6 @@
 // WeightLoader: survey the model, plan from the headers, agree, then allocate, read and initialise.
 #include <ATen/ATen.h>
+#include <torch/csrc/Dtype.h>
 
 #include <algorithm>
 #include <chrono>

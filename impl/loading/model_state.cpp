@@ -1,0 +1,331 @@
+#include "assay/loading/model_state.h"
+
+#include <ATen/ATen.h>
+
+#include <algorithm>
+#include <unordered_set>
+
+#include "assay/kernel/huge_pages.h"
+
+namespace assay::python {
+namespace {
+
+std::vector<py::object> fsdp_params_of(const py::object& module) {
+  const py::object group = module.attr("_get_fsdp_state")().attr("_fsdp_param_group");
+  return group.is_none() ? std::vector<py::object>()
+                         : group.attr("fsdp_params").cast<std::vector<py::object>>();
+}
+
+// FSDP gathers from a flat shard, padded to the size of rank 0's, of which the parameter is a view.
+int64_t padded_elements(const Weight& weight, const at::Tensor& local) {
+  if (weight.fsdp_params.empty()) return local.numel();
+  const py::object size = weight.fsdp_params.front().attr("padded_sharded_param_size");
+  return std::max(local.numel(), size.attr("numel")().cast<int64_t>());
+}
+
+bool has_room(const at::Tensor& local, int64_t elements) {
+  return local.is_contiguous() && (local.storage_offset() + elements) * local.element_size() <=
+                                      static_cast<int64_t>(local.storage().nbytes());
+}
+
+bool fsdp_flag(const Weight& weight, const char* flag) {
+  return !weight.fsdp_params.empty() && truthy(weight.fsdp_params.front().attr(flag));
+}
+
+bool same_layout(const Weight& a, const Weight& b) {
+  if (a.is_dtensor != b.is_dtensor || a.fsdp_params.empty() != b.fsdp_params.empty()) return false;
+  return !a.is_dtensor || (a.tensor.attr("device_mesh").equal(b.tensor.attr("device_mesh")) &&
+                           a.tensor.attr("placements").equal(b.tensor.attr("placements")));
+}
+
+at::ScalarType target_dtype(const Weight& weight, at::ScalarType current, at::ScalarType asked) {
+  if (!at::isFloatingType(current)) return current;
+  // Derived buffers, such as rotary frequencies, are ruined by 16 bits.
+  return !weight.is_persistent && at::elementSize(asked) < sizeof(float) ? current : asked;
+}
+
+py::object dtensor_like(const py::object& old, const at::Tensor& local) {
+  py::object spec = old.attr("_spec");
+  const py::object wrapped = py::cast(local);
+  const py::object meta = spec.attr("tensor_meta");
+  if (const py::object dtype = wrapped.attr("dtype"); !dtype.is(meta.attr("dtype"))) {
+    spec = spec.attr("shallow_copy_with_tensor_meta")(meta.attr("_replace")("dtype"_a = dtype));
+  }
+  return py::type::of(old)(wrapped, spec, "requires_grad"_a = old.attr("requires_grad"));
+}
+
+// Keeps the Python object where Torch allows it, since an optimizer may already hold it.
+void replace_memory(Weight& weight, const at::Tensor& local) {
+  const py::object old = weight.tensor;
+  if (weight.is_parameter) old.attr("grad") = py::none();
+  if (weight.is_parameter && weight.had_values && !weight.is_dtensor) {
+    old.attr("data") = local;
+    return;
+  }
+  const py::module_ torch = import("torch");
+  const py::object fresh = weight.is_dtensor
+                               ? dtensor_like(old, local)
+                               : torch.attr("Tensor").attr("_make_subclass")(
+                                     py::type::of(old), local, old.attr("requires_grad"));
+  fresh.attr("__dict__").attr("update")(old.attr("__dict__"));
+  if (!weight.is_parameter) {
+    weight.tensor = fresh;
+    return;
+  }
+  try {
+    torch.attr("utils").attr("swap_tensors")(old, fresh);
+  } catch (const py::error_already_set& error) {
+    // It refuses, before any change, a tensor that has a weak reference or a view.
+    if (!error.matches(PyExc_RuntimeError)) throw;
+    weight.tensor = fresh;
+  }
+}
+
+// Visits each box of the whole tensor that the shard keeps, with its place in the local tensor.
+void for_each_box(const at::Tensor& whole, const Shard& shard, const at::Tensor& local, int64_t dim,
+                  const std::function<void(const at::Tensor&, const at::Tensor&)>& visit) {
+  while (dim < whole.dim() && whole.size(dim) == local.size(dim)) ++dim;
+  if (dim == whole.dim()) return visit(whole, local);
+  const auto kept = [&](int64_t index) {
+    return shard.local_index(dim, index + 1) > shard.local_index(dim, index);
+  };
+  for (int64_t begin = 0, size = whole.size(dim); begin < size; ++begin) {
+    if (!kept(begin)) continue;
+    int64_t end = begin + 1;
+    while (end < size && kept(end)) ++end;
+    for_each_box(whole.narrow(dim, begin, end - begin), shard,
+                 local.narrow(dim, shard.local_index(dim, begin), end - begin), dim + 1, visit);
+    begin = end;
+  }
+}
+
+}  // namespace
+
+ModelState::ModelState(const py::object& model, Ties ties) {
+  const py::module_ nn = import("torch.nn");
+  if (!py::isinstance(model, nn.attr("Module"))) {
+    raise(PyExc_TypeError,
+          c10::str("WeightLoader: needs an nn.Module, got ", Py_TYPE(model.ptr())->tp_name));
+  }
+  data_parallel_types_ =
+      py::make_tuple(nn.attr("parallel").attr("DistributedDataParallel"), nn.attr("DataParallel"));
+  survey(model, "", "", -1);
+  for (const ModuleNode& node : nodes_) {
+    if (!class_has(node.module, "_get_fsdp_state")) continue;
+    for (const py::object& fsdp_param : fsdp_params_of(node.module)) {
+      // Its own `sharded_param` is stale if the model was tied after it was sharded.
+      const py::object info = fsdp_param.attr("_module_info");
+      const py::object tensor = info.attr("module").attr(info.attr("param_name"));
+      const auto found = by_tensor_.find(tensor.ptr());
+      if (found != by_tensor_.end()) found->second->fsdp_params.push_back(fsdp_param);
+    }
+  }
+  if (ties == Ties::kAlsoDeclared) add_declared_ties();
+  for (const auto& weight : owned_) {
+    if (!weight->slots.empty()) weights_.push_back(weight.get());
+  }
+  by_tensor_.clear();
+}
+
+void ModelState::survey(const py::object& module, const std::string& prefix,
+                        const std::string& full_prefix, int64_t parent) {
+  const int64_t node = std::ssize(nodes_);
+  nodes_.push_back({module, prefix, parent});
+  if (prefix.empty()) root_ = node;
+  if (class_has(module, "_get_fsdp_state")) module.attr("reshard")();
+
+  for (const bool is_parameter : {true, false}) {
+    const py::object registry = module.attr(is_parameter ? "_parameters" : "_buffers");
+    for (const py::handle item : registry.attr("items")()) {
+      const auto [attribute, tensor] = item.cast<std::pair<py::object, py::object>>();
+      if (tensor.is_none()) continue;
+      const bool is_persistent =
+          is_parameter || !module.attr("_non_persistent_buffers_set").contains(attribute);
+      Weight*& weight = by_tensor_[tensor.ptr()];
+      if (weight == nullptr) {
+        const at::Tensor& unpacked = THPVariable_Unpack(tensor.ptr());
+        weight = owned_.emplace_back(std::make_unique<Weight>()).get();
+        weight->tensor = tensor;
+        weight->shape = unpacked.sizes().vec();
+        weight->is_persistent = is_persistent;
+        weight->is_dtensor = is_dtensor(tensor);
+        weight->had_values = !local_tensor(tensor).is_meta();
+        spans_ranks_ |= weight->is_dtensor;
+      }
+      weight->is_parameter |= is_parameter;
+      weight->is_persistent |= is_persistent;
+      const std::string last = py::str(attribute);
+      weight->slots.push_back({node, registry, attribute, prefix + last});
+      by_name_[prefix + last] = weight;
+      by_name_.emplace(full_prefix + last, weight);
+    }
+  }
+
+  const bool is_data_parallel = py::isinstance(module, data_parallel_types_);
+  spans_ranks_ |= is_data_parallel;
+  for (const py::handle item : module.attr("_modules").attr("items")()) {
+    const auto [name, child] = item.cast<std::pair<std::string, py::object>>();
+    if (child.is_none()) continue;
+    const bool wrapped = is_wrapper_name(name) || (is_data_parallel && name == "module");
+    survey(child, wrapped ? prefix : prefix + name + ".", full_prefix + name + ".", node);
+  }
+}
+
+void ModelState::add_declared_ties() {
+  for (const ModuleNode& node : nodes_) {
+    if (!class_has(node.module, "get_expanded_tied_weights_keys")) continue;
+    const py::object declared = node.module.attr("get_expanded_tied_weights_keys")();
+    for (const auto& [target, source] : declared.cast<std::map<std::string, std::string>>()) {
+      declare_tie(find(node.prefix + target), find(node.prefix + source));
+    }
+  }
+
+  // A model outside transformers declares its tie with a config and two getters.
+  const py::object& model = root();
+  const py::object config = py::getattr(model, "config", py::none());
+  if (config.is_none() || class_has(model, "get_expanded_tied_weights_keys") ||
+      !truthy(py::getattr(config, "tie_word_embeddings", py::bool_(true)))) {
+    return;
+  }
+  const auto embedding = [&](const char* getter) -> Weight* {
+    if (!py::hasattr(model, getter)) return nullptr;
+    const py::object tensor = py::getattr(model.attr(getter)(), "weight", py::none());
+    const auto found = by_tensor_.find(tensor.ptr());
+    return found == by_tensor_.end() ? nullptr : found->second;
+  };
+  declare_tie(embedding("get_output_embeddings"), embedding("get_input_embeddings"));
+}
+
+void ModelState::declare_tie(Weight* target, Weight* source) {
+  if (target == nullptr || source == nullptr || target == source) return;
+  if (target->shape != source->shape || target->is_parameter != source->is_parameter) return;
+  if (!same_layout(*target, *source)) {
+    target->twin = source;
+    source->twin = target;
+    return;
+  }
+  std::ranges::move(target->slots, std::back_inserter(source->slots));
+  std::ranges::move(target->fsdp_params, std::back_inserter(source->fsdp_params));
+  target->slots.clear();
+  target->tensor = py::none();
+  target->twin = source;  // With no slots left, it only forwards `find`.
+}
+
+Weight* ModelState::find(const std::string& name) const {
+  const auto found = by_name_.find(name);
+  Weight* weight = found == by_name_.end() ? nullptr : found->second;
+  while (weight != nullptr && weight->slots.empty()) weight = weight->twin;
+  return weight;
+}
+
+void ModelState::materialize(at::Device device, at::ScalarType dtype) const {
+  std::unordered_set<const void*> reused;
+  for (Weight* weight : weights_) {
+    at::Tensor old = local_tensor(weight->tensor);
+    const at::TensorOptions options =
+        at::device(fsdp_flag(*weight, "offload_to_cpu") ? at::Device(at::kCPU) : device)
+            .dtype(target_dtype(*weight, old.scalar_type(), dtype));
+    const int64_t elements = old.numel();
+    const int64_t padded = padded_elements(*weight, old);
+    if (old.layout() != at::kStrided) {
+      if (!old.is_meta()) replace_memory(*weight, old.to(options.layout(old.layout())));
+    } else if (old.device() != options.device() || old.dtype() != options.dtype() ||
+               !has_room(old, padded) || !reused.insert(old.const_data_ptr()).second) {
+      const at::Tensor flat =
+          at::empty({padded}, options.pinned_memory(fsdp_flag(*weight, "pin_memory")));
+      if (flat.is_cpu()) prefer_huge_pages(flat.data_ptr(), flat.nbytes());
+      if (padded > elements) flat.narrow(0, elements, padded - elements).zero_();
+      const at::Tensor local = flat.narrow(0, 0, elements).view(old.sizes()).variable_data();
+      if (!old.is_meta()) local.copy_(old);
+      old.reset();
+      replace_memory(*weight, local);
+    }
+    install(*weight);
+  }
+}
+
+bool is_wrapper_name(std::string_view part) {
+  return part == "_orig_mod" || part == "_checkpoint_wrapped_module";
+}
+
+void install(const Weight& weight) {
+  for (const Slot& slot : weight.slots) slot.registry[slot.attribute] = weight.tensor;
+  if (weight.fsdp_params.empty()) return;
+  // Left to itself FSDP pads a copy for each FSDPParam, and all but one of a tie's go stale.
+  const at::Tensor local = local_tensor(weight.tensor);
+  const int64_t padded = padded_elements(weight, local);
+  for (const py::object& fsdp_param : weight.fsdp_params) {
+    fsdp_param.attr("sharded_param") = weight.tensor;
+    if (has_room(local, padded)) {
+      fsdp_param.attr("_sharded_param_data") = local.as_strided({padded}, {1});
+    }
+    fsdp_param.attr("reset_sharded_param")();
+  }
+}
+
+bool is_dtensor(const py::handle& tensor) {
+  return THPVariable_Unpack(tensor.ptr()).unsafeGetTensorImpl()->is_python_dispatch() &&
+         class_has(tensor, "device_mesh");
+}
+
+at::Tensor local_tensor(const py::handle& tensor) {
+  const py::object local = is_dtensor(tensor) ? py::object(tensor.attr("_local_tensor"))
+                                              : py::reinterpret_borrow<py::object>(tensor);
+  return THPVariable_Unpack(local.ptr()).variable_data();
+}
+
+std::optional<Shard> local_shard(const py::handle& tensor, const std::string& name) {
+  const std::vector<int64_t> shape = THPVariable_Unpack(tensor.ptr()).sizes().vec();
+  if (!is_dtensor(tensor)) return Shard(shape);
+  const py::object mesh = tensor.attr("device_mesh");
+  const py::object coordinate = mesh.attr("get_coordinate")();
+  if (coordinate.is_none()) return std::nullopt;
+
+  std::vector<MeshAxis> axes;
+  for (const py::handle placement : tensor.attr("placements")) {
+    const py::int_ index(axes.size());
+    MeshAxis axis{mesh.attr("size")(index).cast<int64_t>(), coordinate[index].cast<int64_t>()};
+    if (py::hasattr(placement, "dim")) {
+      axis.dim = at::maybe_wrap_dim(placement.attr("dim").cast<int64_t>(), std::ssize(shape));
+      axis.split_factor = py::getattr(placement, "split_factor", py::int_(1)).cast<int64_t>();
+    } else if (!truthy(placement.attr("is_replicate")())) {
+      raise(PyExc_ValueError,
+            c10::str("WeightLoader: '", name, "' must be sharded or replicated, got ",
+                     std::string(py::repr(placement))));
+    }
+    axes.push_back(axis);
+  }
+  Shard shard(shape, axes);
+  const at::Tensor local = local_tensor(tensor);
+  if (local.sizes() != shard.local_shape() && local.numel() + shard.local_elements() > 0) {
+    raise(PyExc_ValueError,
+          c10::str("WeightLoader: the placements of '", name, "' give this rank a shard of ",
+                   shape_text(shard.local_shape()), ", but it holds ", shape_text(local.sizes())));
+  }
+  return shard;
+}
+
+void copy_to_shard(const at::Tensor& whole, const Shard& shard, const at::Tensor& local) {
+  if (local.numel() == 0) return;
+  for_each_box(whole, shard, local, 0,
+               [](const at::Tensor& box, const at::Tensor& part) { part.copy_(box); });
+}
+
+void copy_from_shard(const at::Tensor& whole, const Shard& shard, const at::Tensor& local) {
+  if (local.numel() == 0) return;
+  for_each_box(whole, shard, local, 0,
+               [](const at::Tensor& box, const at::Tensor& part) { box.copy_(part); });
+}
+
+std::string shape_text(at::IntArrayRef shape) {
+  return "(" + c10::Join(", ", shape) + (shape.size() == 1 ? ",)" : ")");
+}
+
+std::string names_text(const std::vector<std::string>& names) {
+  constexpr size_t kShown = 20;
+  if (names.size() <= kShown) return c10::Join(", ", names);
+  return c10::str(c10::Join(", ", at::ArrayRef<std::string>(names.data(), kShown)), " and ",
+                  names.size() - kShown, " more");
+}
+
+}  // namespace assay::python
