@@ -419,7 +419,8 @@ def _mean_cases() -> Iterator[Case]:
 def _timed(case: Case, **fields: Any) -> Workload:
     assert case.dtype is not None
     rounding = replace(_ROUNDS_COUNT, certain=False) if case.dtype.itemsize == 2 else None
-    return Workload(**vars(case) | {"divergence": rounding, "golden": False} | fields)
+    merged: dict[str, Any] = vars(case) | {"divergence": rounding, "golden": False} | fields
+    return Workload(**merged)
 
 
 def _workloads(at: Callable[[str, tuple[int, int], torch.dtype], Workload]) -> Function:
