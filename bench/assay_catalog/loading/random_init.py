@@ -73,7 +73,8 @@ def _compare_ranks(seed_by_rank: bool, loader: Any, job: Job) -> dict[str, objec
     pairs = [pair for ranks in zip(*everyone, strict=True) for pair in combinations(ranks, 2)]
     return result | {
         "equal replicas": all(a[1] == b[1] for a, b in pairs if a[0] == b[0]),
-        "independent shards": all(a[1] != b[1] for a, b in pairs if a[0] != b[0]),
+        # By their first rows, because uneven shards of one stream differ only in length.
+        "independent shards": all(a[1][0] != b[1][0] for a, b in pairs if a[0] != b[0]),
     }
 
 

@@ -42,6 +42,8 @@ def wrong_states(
     def is_right(state: Tensor, whole: Tensor) -> bool:
         shard = shard_like(whole.detach(), state)
         shard = shard.to(dtype) if shard.is_floating_point() else shard
+        if shard.numel() == local(state).numel() == 0 and state.shape == whole.shape:
+            shard = shard.view(local(state).shape)  # FSDP2 gives an empty shard no rows at all.
         return local(state).device.type == device and same_bits(local(state), shard)
 
     return [name for name in right if name not in found or not is_right(found[name], right[name])]
