@@ -3,7 +3,11 @@
 execute_process(
   COMMAND "${Python_EXECUTABLE}" -c
           "import torch; print(torch.__path__[0], torch.__version__, torch.version.cuda or '', sep=';')"
-  OUTPUT_VARIABLE torch_facts OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
+  OUTPUT_VARIABLE torch_facts OUTPUT_STRIP_TRAILING_WHITESPACE)
+if(NOT torch_facts)
+  message(FATAL_ERROR "${Python_EXECUTABLE} cannot import Torch. Install Torch first, and give pip "
+                      "--no-build-isolation.")
+endif()
 list(POP_FRONT torch_facts TORCH_ROOT TORCH_VERSION TORCH_CUDA_VERSION)
 if(TORCH_VERSION VERSION_LESS 2.11)
   message(FATAL_ERROR "assay needs Torch 2.11 or newer; ${Python_EXECUTABLE} has ${TORCH_VERSION}")
@@ -12,14 +16,7 @@ message(STATUS "Torch ${TORCH_VERSION} in ${TORCH_ROOT}")
 # Another Torch in the same place must configure the build again.
 set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS "${TORCH_ROOT}/version.py")
 
-# libtorch.so has no symbols of its own: it is linked because it loads the CUDA backend.
-add_library(torch::torch INTERFACE IMPORTED)
-target_include_directories(torch::torch INTERFACE "${TORCH_ROOT}/include"
-                                                  "${TORCH_ROOT}/include/torch/csrc/api/include")
-target_link_libraries(
-  torch::torch INTERFACE "${TORCH_ROOT}/lib/libtorch_cpu.so" "${TORCH_ROOT}/lib/libc10.so"
-                         "-Wl,--push-state,--no-as-needed,${TORCH_ROOT}/lib/libtorch.so,--pop-state")
-target_link_options(torch::torch INTERFACE "LINKER:--allow-shlib-undefined")
+include("${CMAKE_CURRENT_LIST_DIR}/TorchTarget.cmake")
 
 # The tensor casters, and the pybind11 among Torch's headers, whose ABI is Torch's own.
 add_library(torch::python INTERFACE IMPORTED)

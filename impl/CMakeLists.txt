@@ -13,7 +13,7 @@ target_link_libraries(assay_kernels PUBLIC hwy::hwy)
 # The library for C++ programs. It is shared, so a process registers the operators once.
 add_library(assay_core SHARED)
 add_library(assay::core ALIAS assay_core)
-target_include_directories(assay_core PUBLIC "${PROJECT_BINARY_DIR}/include")
+target_include_directories(assay_core PUBLIC "$<BUILD_INTERFACE:${PROJECT_BINARY_DIR}/include>")
 target_link_libraries(assay_core PUBLIC torch::torch PRIVATE assay_kernels)
 target_precompile_headers(assay_core PRIVATE <ATen/ATen.h> <torch/library.h>
                           <torch/csrc/autograd/custom_function.h>)

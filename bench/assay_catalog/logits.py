@@ -289,7 +289,7 @@ def _timed(case: Case, elements: int) -> Workload:
     assert case.dtype is not None
     size, backward = elements * case.dtype.itemsize, case.exact is not None
     rounding = Divergence(_ROUNDS_TERMS, certain=False) if case.dtype.itemsize == 2 else None
-    fields = vars(case) | {"divergence": rounding, "golden": False}
+    fields: dict[str, Any] = vars(case) | {"divergence": rounding, "golden": False}
     return Workload(**fields, reads=size * (2 if backward else 1), writes=size * backward)
 
 

@@ -49,6 +49,8 @@ ProcessTree::Environment environment(const Job& job, int port, const std::string
   const char* host = remote ? std::getenv("MASTER_ADDR") : nullptr;
   ProcessTree::Environment changes{
       {kAddressVariable, fmt::format("{} {} {}", host ? host : "127.0.0.1", port, token)}};
+  // The originals warn about many of the inputs that they get wrong.
+  if (std::getenv("PYTHONWARNINGS") == nullptr) changes["PYTHONWARNINGS"] = "ignore";
   if (remote) return changes;
   // Libraries take these to mean that there are other ranks.
   for (const char* name : {"RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTER_ADDR",

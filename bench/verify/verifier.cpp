@@ -162,8 +162,9 @@ Verdict Verifier::check(const Contender& contender) const {
     check.bound_used = trial.first.margin_used;
     check.reason = wrong.empty() ? trial.later_problem : wrong;
     const auto promised = task_.spec.attr("max_error").cast<double>();
-    if (check.reason.empty() && check.max_error > promised) {
-      check.reason = fmt::format("off by {:.2g}, allowed {:.2g}", *check.max_error, promised);
+    if (const double error = check.max_error.value_or(0);
+        check.reason.empty() && error > promised) {
+      check.reason = fmt::format("off by {:.2g}, allowed {:.2g}", error, promised);
     }
     if (check.reason.empty()) check.reason = golden_problem_;
     if (!wrong.empty() && diverges) check.reason += "; here " + divergence_reason();

@@ -31,11 +31,4 @@ Group core_group(const py::handle& group);
 // The default process group, or null if there is none.
 Group default_group();
 
-// Each family fills a submodule of torch_assay._C. A docstring starts with the signature, as in
-// "name(a, b=1)\n--\n\nText", which is where `inspect.signature` finds it.
-void bind_grads(py::module_& module);
-void bind_sampling(py::module_& module);
-void bind_stats(py::module_& module);
-void bind_training(py::module_& module);
-
 }  // namespace assay::python

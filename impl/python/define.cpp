@@ -5,7 +5,8 @@
 namespace assay::python {
 
 py::object define_class(py::module_& module, const char* name, const std::string& doc) {
-  const py::dict members("__doc__"_a = doc, "__module__"_a = module.attr("__name__"));
+  // Pickles name a class by its module, so that must be the public one.
+  const py::dict members("__doc__"_a = doc, "__module__"_a = "torch_assay");
   py::object type = import("builtins").attr("type")(name, py::tuple(), members);
   // The class has kept the signature, so help() need not show it twice.
   type.attr("__doc__") = doc.substr(doc.find("\n\n") + 2);

@@ -8,9 +8,15 @@
 
 namespace assay::python {
 
+// Each family fills a submodule of torch_assay._C. A docstring starts with the signature, as in
+// "name(a, b=1)\n--\n\nText", which is where `inspect.signature` finds it.
+void bind_grads(py::module_& module);
 void bind_loading(py::module_& module);
 void bind_lora(py::module_& module);
 void bind_modules(py::module_& module);
+void bind_sampling(py::module_& module);
+void bind_stats(py::module_& module);
+void bind_training(py::module_& module);
 
 Group core_group(const py::handle& group) {
   return c10d::resolve_process_group(group.attr("group_name").cast<std::string>());

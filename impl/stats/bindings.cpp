@@ -1,10 +1,9 @@
 // The statistics on a real Accelerator.
-#include "assay/python/bindings.h"
-
 #include <ATen/ops/scalar_tensor.h>
 
 #include <optional>
 
+#include "assay/python/define.h"
 #include "assay/stats/stats.h"
 
 namespace assay::python {
@@ -123,26 +122,6 @@ py::tuple update_moments(const py::object& self, const py::object& xs) {
   return py::make_tuple(batch.mean, batch.std);
 }
 
-// An ordinary class, with its state in __dict__, so subclassing, pickle and copy need no help.
-py::object running_moments_class() {
-  // `inspect.signature` reads the docstring that a class was created with.
-  py::object type = py::type::of(py::type::of(py::none()))(
-      "RunningMoments", py::tuple(),
-      py::dict("__module__"_a = "torch_assay",
-               "__doc__"_a = "RunningMoments(accelerator)\n--\n\n"));
-  type.attr("__doc__") =
-      "The `mean`, `std`, `var` and `count` of a stream of batches, on all ranks.";
-  // pybind11 takes a function named __init__ for the constructor of a C++ object.
-  type.attr("__init__") =
-      py::cpp_function(&init_moments, py::name("initialize"), py::is_method(type), "accelerator"_a,
-                       "initialize(self, accelerator)\n--\n\nStart with no values.");
-  type.attr("update") = py::cpp_function(
-      &update_moments, py::name("update"), py::is_method(type), "xs"_a,
-      "update(self, xs)\n--\n\n"
-      "Add every rank's batch, and return its mean and sample standard deviation.");
-  return type;
-}
-
 }  // namespace
 
 void bind_stats(py::module_& module) {
@@ -156,7 +135,15 @@ void bind_stats(py::module_& module) {
   module.def("reduce_mean", &mean_over_ranks, "tensor"_a,
              "reduce_mean(tensor)\n--\n\n"
              "The mean of each element over the ranks. Without a process group, `tensor` itself.");
-  module.attr("RunningMoments") = running_moments_class();
+  const py::object type =
+      define_class(module, "RunningMoments",
+                   "RunningMoments(accelerator)\n--\n\n"
+                   "The `mean`, `std`, `var` and `count` of a stream of batches, on all ranks.");
+  define_method(type, "__init__", &init_moments, "accelerator"_a,
+                "__init__(self, accelerator)\n--\n\nStart with no values.");
+  define_method(type, "update", &update_moments, "xs"_a,
+                "update(self, xs)\n--\n\n"
+                "Add every rank's batch, and return its mean and sample standard deviation.");
 }
 
 }  // namespace assay::python

@@ -19,15 +19,13 @@ using MaybeTensor = std::optional<Tensor>;
 
 constexpr int64_t kFields = sizeof(Moments) / sizeof(double);
 
-bool is_given(const MaybeTensor& tensor) { return tensor && tensor->defined(); }
-
 void check_sample(std::string_view name, const Tensor& xs, const MaybeTensor& mask) {
   const at::ScalarType dtype = xs.scalar_type();
   TORCH_CHECK(is_kernel_dtype(dtype) || at::isIntegralType(dtype, /*includeBool=*/false), name,
               ": needs integers or floats of 16 bits or more, got ", dtype);
   TORCH_CHECK_NOT_IMPLEMENTED(xs.layout() == at::kStrided, name, ": needs dense values, got ",
                               xs.layout());
-  if (!is_given(mask)) return;
+  if (!mask || !mask->defined()) return;
   TORCH_CHECK_NOT_IMPLEMENTED(!mask->is_complex() && mask->layout() == at::kStrided, name,
                               ": needs a dense mask of real numbers, got ", mask->toString());
   TORCH_CHECK(mask->device() == xs.device() || (mask->dim() == 0 && mask->is_cpu()), name,
@@ -51,7 +49,7 @@ void check_parts(std::string_view name, const Tensor& parts, at::Device device) 
 // What (xs - xs.sum() / mask.sum()) promotes to.
 at::ScalarType whitened_dtype(const Tensor& xs, const MaybeTensor& mask) {
   const at::ScalarType dtype = xs.scalar_type();
-  if (!is_given(mask) || !is_kernel_dtype(mask->scalar_type())) {
+  if (!mask || !mask->defined() || !is_kernel_dtype(mask->scalar_type())) {
     return xs.is_floating_point() ? dtype : at::get_default_dtype_as_scalartype();
   }
   return xs.is_floating_point() && xs.dim() > 0 ? dtype
@@ -104,7 +102,7 @@ Moments* moments_in(const Tensor& tensor) {
 // The moments of each part of the sample, a row each.
 Tensor summarize(const Tensor& xs, const MaybeTensor& mask) {
   Tensor values = xs;
-  Tensor weights = is_given(mask) ? mask->to(xs.device()) : Tensor();
+  Tensor weights = mask && mask->defined() ? mask->to(xs.device()) : Tensor();
   if (weights.defined() && weights.sizes() != values.sizes()) {
     const at::DimVector shape = at::infer_size_dimvector(values.sizes(), weights.sizes());
     values = values.expand(shape);
@@ -162,7 +160,7 @@ Tensor run_moments(const Tensor& xs, const MaybeTensor& mask) {
 Tensor allocate_whitened(const Tensor& xs, const MaybeTensor& mask, bool /*shift_mean*/,
                          const MaybeTensor& parts) {
   check_sample("whiten", xs, mask);
-  if (is_given(parts)) check_parts("whiten", *parts, xs.device());
+  if (parts && parts->defined()) check_parts("whiten", *parts, xs.device());
   return at::empty_symint(xs.sym_sizes(), xs.options().dtype(whitened_dtype(xs, mask)));
 }
 
@@ -171,7 +169,8 @@ Tensor run_whiten(const Tensor& xs, const MaybeTensor& mask, bool shift_mean,
   const c10::DeviceGuard device(xs.device());
   const at::AutoDispatchBelowADInplaceOrView no_gradient;
   Tensor out = allocate_whitened(xs, mask, shift_mean, given_parts);
-  const Tensor parts = is_given(given_parts) ? given_parts->contiguous() : summarize(xs, mask);
+  const Tensor parts =
+      given_parts && given_parts->defined() ? given_parts->contiguous() : summarize(xs, mask);
   if (!use_tuned_kernel(xs)) {
     whiten_aten(xs, parts, shift_mean, out);
     return out;

@@ -2,6 +2,9 @@
 
 import torch  # noqa: F401  (the extension needs Torch's libraries loaded)
 
+from . import _torch_version  # noqa: F401  (it must come before the extension)
+
+# isort: split
 from . import _grads, _loading, _logits, _lora, _modules, _sampling, _stats, _training
 from ._C import built_with_cuda, cpu_instruction_set, enable_tuned_kernels, tuned_kernels_enabled
 from ._grads import *  # noqa: F403

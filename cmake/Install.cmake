@@ -1,0 +1,30 @@
+# The wheel: site-packages as build/site has it, with the headers and the CMake package added.
+include(CMakePackageConfigHelpers)
+
+set_target_properties(assay_core PROPERTIES EXPORT_NAME core INSTALL_RPATH "$ORIGIN/../../torch/lib")
+set_target_properties(assay_python PROPERTIES INSTALL_RPATH "$ORIGIN/lib;$ORIGIN/../torch/lib")
+set_target_properties(assay-worker PROPERTIES INSTALL_RPATH "$ORIGIN/../lib;$ORIGIN/../../torch/lib")
+install(TARGETS assay_core EXPORT assay DESTINATION torch_assay/lib
+        INCLUDES DESTINATION torch_assay/include)
+install(TARGETS assay_python DESTINATION torch_assay)
+install(TARGETS assay assay-worker DESTINATION torch_assay/bin)
+
+install(DIRECTORY impl/python/torch_assay bench/assay_catalog bench/assay_launcher
+                  reference/assay_reference DESTINATION . PATTERN __pycache__ EXCLUDE)
+install(DIRECTORY golden DESTINATION torch_assay)
+install(FILES "${ASSAY_PACKAGE}/torch_version.txt" reports/report.schema.json
+        DESTINATION torch_assay)
+
+foreach(header IN ITEMS collective/collective.h grads/grads.h loading/read.h loading/safetensors.h
+                        loading/safetensors_header.h loading/shard.h logits/logits.h lora/lora.h
+                        operator/choice.h sampling/sampling.h stats/stats.h training/training.h)
+  cmake_path(GET header PARENT_PATH family)
+  install(FILES "impl/${header}" DESTINATION "torch_assay/include/assay/${family}")
+endforeach()
+
+set(cmake_folder torch_assay/lib/cmake/assay)
+install(EXPORT assay NAMESPACE assay:: FILE assayTargets.cmake DESTINATION ${cmake_folder})
+configure_file(cmake/assayConfig.cmake.in assayConfig.cmake @ONLY)
+write_basic_package_version_file(assayConfigVersion.cmake COMPATIBILITY AnyNewerVersion)
+install(FILES cmake/TorchTarget.cmake "${PROJECT_BINARY_DIR}/assayConfig.cmake"
+              "${PROJECT_BINARY_DIR}/assayConfigVersion.cmake" DESTINATION ${cmake_folder})
