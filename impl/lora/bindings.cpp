@@ -1,7 +1,255 @@
-#include "assay/python/bindings.h"
+// The two context managers: which layers they patch, and for how long.
+#include <map>
+#include <unordered_map>
+#include <vector>
+
+#include "assay/lora/patch.h"
+#include "assay/lora/peft_layer.h"
+#include "assay/python/define.h"
 
 namespace assay::python {
+namespace {
 
-void bind_lora(py::module_&) {}
+// The names that limit a merge. Having none selects every layer.
+class ParameterGroup {
+ public:
+  explicit ParameterGroup(const py::object& names) : everything_(!truthy(names)) {
+    if (everything_) return;
+    for (const py::handle name : names) {
+      if (py::isinstance<py::str>(name)) {
+        dotted_ += "." + name.cast<std::string>() + ".\n";
+      } else {
+        collections_.append(name);
+      }
+    }
+  }
+
+  bool selects(const std::string& layer) const {
+    if (everything_ || layer.empty()) return true;
+    for (const py::handle collection : collections_) {
+      if (collection.contains(layer)) return true;
+    }
+    return dotted_.find("." + layer + ".") != std::string::npos;
+  }
+
+ private:
+  bool everything_;
+  std::string dotted_;
+  py::list collections_;
+};
+
+// A model's LoRA layers and tuners, named and ordered as by named_modules().
+class Survey {
+ public:
+  Survey(const py::object& model, const py::object& group) : group_(group) {
+    visit(model, "", nullptr);
+    for (PeftLayer& layer : layers) {
+      const std::string base = (layer.name.empty() ? "" : layer.name + ".") + "base_layer";
+      const auto weight = weights_.find(base);
+      if (weight == weights_.end()) continue;
+      for (const std::string& user : users_[weight->second]) {
+        if (user != base) layer.tied_to = user;
+      }
+    }
+  }
+
+  std::vector<PeftLayer> layers;
+  std::vector<py::handle> tuners;
+
+ private:
+  // The dimensions tell a weight from a flat buffer that starts with it.
+  using Memory = std::pair<const void*, int64_t>;
+
+  static Memory memory_of(const py::handle& parameter) {
+    if (THPVariable_CheckExact(parameter.ptr())) {
+      const at::Tensor& tensor = THPVariable_Unpack(parameter.ptr());
+      if (tensor.has_storage() && tensor.numel() > 0 && tensor.storage().data() != nullptr) {
+        return {tensor.const_data_ptr(), tensor.dim()};
+      }
+    }
+    return {parameter.ptr(), -1};
+  }
+
+  // `attention` is the MultiheadAttention layer that encloses the module, if one does.
+  void visit(const py::handle& module, const std::string& name, const PeftLayer* attention) {
+    // A module that is reached again is another user of its own parameters, but not of its
+    // children's.
+    const py::dict parameters = module.attr(parameters_);
+    for (const auto& [key, parameter] : parameters) {
+      if (parameter.is_none()) continue;
+      const Memory memory = memory_of(parameter);
+      users_[memory].push_back(name);
+      if (name.ends_with("base_layer") && key.equal(weight_)) weights_[name] = memory;
+    }
+    if (!seen_.emplace(module.ptr(), py::reinterpret_borrow<py::object>(module)).second) return;
+
+    PeftLayer layer{module, name};
+    const py::dict children = module.attr(modules_);
+    if (children.contains(base_layer_) && is_a(module, layer_type_)) {
+      layer.enclosed = attention != nullptr;
+      layer.selected = layer.enclosed ? attention->selected : group_.selects(name);
+      layers.push_back(layer);
+      if (is_a(module, attention_type_)) attention = &layer;
+    } else if (is_a(module, tuner_type_)) {
+      tuners.push_back(module);
+    }
+    const std::string prefix = name.empty() ? name : name + ".";
+    for (const auto& [key, child] : children) {
+      if (!child.is_none()) visit(child, prefix + key.cast<std::string>(), attention);
+    }
+  }
+
+  // Several times faster than isinstance, which would ask these abstract classes.
+  static bool is_a(const py::handle& module, const py::object& type) {
+    return PyObject_TypeCheck(module.ptr(), reinterpret_cast<PyTypeObject*>(type.ptr()));
+  }
+
+  ParameterGroup group_;
+  py::object layer_type_ = import("peft.tuners.lora.layer").attr("LoraLayer");
+  py::object attention_type_ = import("peft.tuners.lora.layer").attr("MultiheadAttention");
+  py::object tuner_type_ = import("peft.tuners.tuners_utils").attr("BaseTuner");
+  py::str modules_{"_modules"}, parameters_{"_parameters"};
+  py::str base_layer_{"base_layer"}, weight_{"weight"};
+  std::unordered_map<PyObject*, py::object> seen_;  // Keeps the handles valid.
+  std::map<Memory, std::vector<std::string>> users_;
+  std::unordered_map<std::string, Memory> weights_;
+};
+
+// The patches of one `with` block.
+class Patches {
+ public:
+  void add(const py::handle& self, const char* name, Patch::Body body) {
+    patches_.emplace_back(py::reinterpret_borrow<py::object>(self),
+                          Patch::install(self, name, std::move(body)));
+  }
+
+  Scope::Entered entered(const py::object& model) && {
+    const auto end = [patches = std::move(patches_)](bool) {
+      for (const auto& [self, patch] : patches) patch->end(self);
+    };
+    return {end, model};
+  }
+
+ private:
+  std::vector<std::pair<py::object, std::shared_ptr<Patch>>> patches_;
+};
+
+// A call's arguments in the order of `names`, with None for those left out.
+std::vector<py::object> arguments(const Patch::Call& call, const char* method,
+                                  std::initializer_list<const char*> names) {
+  std::vector<py::object> values;
+  size_t used = 0;
+  for (const char* name : names) {
+    py::object& value = values.emplace_back(py::none());
+    if (values.size() <= call.args.size()) {
+      value = call.args[used++];
+    } else if (call.kwargs.contains(name)) {
+      value = call.kwargs[name];
+      ++used;
+    }
+  }
+  if (used == call.args.size() + call.kwargs.size()) return values;
+  raise(PyExc_TypeError, py::str("{}: takes the arguments {}, got {} and {}")
+                             .format(method, std::vector(names), call.args, call.kwargs));
+}
+
+// The layer that a call is for, which is another if the model was copied while it was patched.
+PeftLayer called(PeftLayer layer, const Patch::Call& call) {
+  layer.module = call.self;
+  return layer;
+}
+
+// A tuner changes one layer after another, so all are checked before it starts on the first.
+void check_all(const Survey& survey, const py::handle& tuner,
+               const std::function<void(const PeftLayer&)>& check) {
+  const bool whole = survey.tuners.size() == 1 && survey.tuners[0].is(tuner);
+  const py::set inside = whole ? py::set() : py::set(tuner.attr("modules")());
+  for (const PeftLayer& layer : survey.layers) {
+    if (layer.selected && (whole || inside.contains(layer.module))) check(layer);
+  }
+}
+
+Scope::Entered enter_merge(const py::object& model, const py::object& group, bool exact) {
+  const auto survey = std::make_shared<const Survey>(model, group);
+  Patches patches;
+  for (const PeftLayer& layer : survey->layers) {
+    patches.add(layer.module, "merge", [layer, exact](const Patch::Call& call) {
+      const auto values = arguments(call, "merge", {"safe_merge", "adapter_names"});
+      if (layer.selected) {
+        merge_layer(called(layer, call), {values[1], truthy(values[0]), exact}, call.own);
+      }
+      return py::none();
+    });
+    patches.add(layer.module, "unmerge", [layer](const Patch::Call& call) -> py::object {
+      arguments(call, "unmerge", {});
+      if (!is_merged(call.self)) return call.outer();
+      unmerge_layer(called(layer, call), call.own);
+      return py::none();
+    });
+  }
+  const auto checked = [survey, exact](const Patch::Call& call, const py::object& names,
+                                       bool safe) {
+    check_all(*survey, call.self,
+              [&](const PeftLayer& layer) { check_merge(layer, {names, safe, exact}); });
+    return call.own(*call.args, **call.kwargs);
+  };
+  for (const py::handle tuner : survey->tuners) {
+    patches.add(tuner, "merge_adapter", [checked](const Patch::Call& call) {
+      const auto values = arguments(call, "merge_adapter", {"adapter_names", "safe_merge"});
+      return checked(call, values[0], truthy(values[1]));
+    });
+    patches.add(tuner, "merge_and_unload", [checked](const Patch::Call& call) {
+      const auto values =
+          arguments(call, "merge_and_unload", {"progressbar", "safe_merge", "adapter_names"});
+      return checked(call, values[2], truthy(values[1]));
+    });
+  }
+  return std::move(patches).entered(model);
+}
+
+Scope::Entered enter_unmerge(const py::object& model, bool exact) {
+  const auto survey = std::make_shared<const Survey>(model, py::none());
+  Patches patches;
+  for (const PeftLayer& layer : survey->layers) {
+    patches.add(layer.module, "unmerge", [layer, exact](const Patch::Call& call) {
+      arguments(call, "unmerge", {});
+      if (exact) check_exact_unmerge(called(layer, call));
+      if (is_merged(call.self)) unmerge_layer(called(layer, call), call.own);
+      return py::none();
+    });
+  }
+  for (const py::handle tuner : survey->tuners) {
+    patches.add(tuner, "unmerge_adapter", [survey, exact](const Patch::Call& call) {
+      if (exact) check_all(*survey, call.self, check_exact_unmerge);
+      return call.own(*call.args, **call.kwargs);
+    });
+  }
+  return std::move(patches).entered(model);
+}
+
+}  // namespace
+
+void bind_lora(py::module_& module) {
+  Patch::bind(module);
+  define_context_manager(
+      module, "patch_lora_merge",
+      [](const py::object& model, const py::object& group, bool exact) {
+        return Scope([=] { return enter_merge(model, group, exact); });
+      },
+      "model"_a, "parameter_group"_a = py::none(), py::kw_only(), "exact"_a = false,
+      "patch_lora_merge(model, parameter_group=None, *, exact=False)\n--\n\n"
+      "Inside it, the model's LoRA layers merge in place, with one rounding.\n\n"
+      "Only layers that `parameter_group` names are merged, or all if it is empty. With `exact`,\n"
+      "each keeps a copy of its base parameters, which the next unmerge restores.");
+  define_context_manager(
+      module, "patch_lora_unmerge",
+      [](const py::object& model, bool exact) {
+        return Scope([=] { return enter_unmerge(model, exact); });
+      },
+      "model"_a, py::kw_only(), "exact"_a = false,
+      "patch_lora_unmerge(model, *, exact=False)\n--\n\n"
+      "Inside it, merged LoRA layers unmerge in place, and the others are silently skipped.\n\n"
+      "With `exact`, a layer that was not merged with exact=True is refused.");
+}
 
 }  // namespace assay::python

@@ -27,3 +27,7 @@ assay_test(grads_emulated_test SOURCES grads_test.cpp ${grads_kernel} LIBRARIES 
 set(stats_kernel "${PROJECT_SOURCE_DIR}/impl/stats/kernel_cuda.cu")
 set_source_files_properties(${stats_kernel} PROPERTIES LANGUAGE CXX)
 assay_test(stats_emulated_test SOURCES stats_test.cpp ${stats_kernel} LIBRARIES assay_emulator)
+
+set(lora_kernel "${PROJECT_SOURCE_DIR}/impl/lora/kernel_cuda.cu")
+set_source_files_properties(${lora_kernel} PROPERTIES LANGUAGE CXX)
+assay_test(lora_emulated_test SOURCES lora_test.cpp ${lora_kernel} LIBRARIES assay_emulator)

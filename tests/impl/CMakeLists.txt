@@ -3,3 +3,4 @@ assay_test(sampling_kernel_test SOURCES sampling_kernel_test.cpp LIBRARIES assay
 assay_test(grads_kernel_test SOURCES grads_kernel_test.cpp LIBRARIES assay_kernels)
 assay_test(stats_kernel_test SOURCES stats_kernel_test.cpp LIBRARIES assay_kernels)
 assay_test(loading_read_test SOURCES loading_read_test.cpp LIBRARIES assay::core)
+assay_test(lora_kernel_test SOURCES lora_kernel_test.cpp LIBRARIES assay_kernels)

@@ -1,0 +1,44 @@
+#pragma once
+
+#include <cstdint>
+
+#include "assay/kernel/dtype.h"
+
+// The tuned kernels: a low-rank update of a matrix, in place.
+namespace assay::lora {
+
+// A matrix of any dtype and strides, which is only read.
+struct Operand {
+  const void* data = nullptr;
+  DType dtype = DType::kFloat32;
+  int64_t row_stride = 0;
+  int64_t column_stride = 0;
+
+  template <typename Real>
+  ASSAY_HOST_DEVICE Real at(int64_t row, int64_t column) const {
+    return load_element<Real>(data, dtype, row * row_stride + column * column_stride);
+  }
+};
+
+// weight = factor * weight + scale * (left @ right), element by element. Products are summed in
+// order of rank in Wide<T>, and the weight joins last, so that it is rounded once.
+struct Problem {
+  void* weight = nullptr;  // Each row is contiguous, and no two overlap.
+  DType dtype = DType::kFloat32;
+  int64_t rows = 0;
+  int64_t columns = 0;
+  int64_t row_stride = 0;
+  int64_t rank = 0;
+  Operand left;    // rows x rank.
+  Operand right;   // rank x columns.
+  Operand factor;  // rows x columns, with a stride of 0 in one of them. No data means 1.
+  double scale = 1;
+};
+
+void merge_cpu(const Problem& problem);
+
+// Launches on `stream`, a cudaStream_t of the current device. It neither allocates nor
+// synchronises.
+void merge_cuda(const Problem& problem, void* stream);
+
+}  // namespace assay::lora

@@ -1,0 +1,188 @@
+// A block takes a tile of the weight, and a thread one 16-byte vector in each of eight rows, so a
+// warp moves 512 adjacent bytes at a time. The weight's loads are issued first and used last, and
+// the products hide their latency. The operands pass through shared memory, 16 ranks at a time.
+// Tensor cores would round float32 adapters, and at the usual ranks the job is bound by memory.
+
+#include "assay/cuda/launch.cuh"
+#include "assay/cuda/reduce.cuh"
+#include "assay/cuda/vector.cuh"
+#include "assay/lora/kernel.h"
+
+namespace assay::lora {
+namespace {
+
+using cuda::kWarpSize;
+using cuda::Vector;
+
+constexpr int kThreads = 128;
+constexpr int kThreadRows = 8;
+constexpr int kTileRows = kThreads / kWarpSize * kThreadRows;
+constexpr int kRanks = 16;
+
+template <typename T>
+constexpr int kTileColumns = kWarpSize * Vector<T>::kSize;
+
+__host__ __device__ int64_t count_tiles(int64_t length, int tile) {
+  return (length + tile - 1) / tile;
+}
+
+// What one read of shared memory fetches.
+template <typename Real>
+struct alignas(cuda::kVectorBytes) Group {
+  static constexpr int kSize = cuda::kVectorBytes / sizeof(Real);
+  Real values[kSize];
+};
+
+// Up to kRanks ranks of a tile's operands. Lanes read adjacent groups, so no banks conflict.
+template <typename T>
+struct Stage {
+  using Real = Wide<T>;
+  static constexpr int kGroup = Group<Real>::kSize;
+  static constexpr int kSize = Vector<T>::kSize;
+
+  Group<Real> left[kRanks][kTileRows / kGroup];
+  Group<Real> right[kRanks][kSize / kGroup][kWarpSize];
+
+  // Rows and columns beyond the weight repeat its last, and their sums are dropped.
+  __device__ void fill(const Problem& problem, int64_t row, int64_t column, int64_t rank,
+                       int ranks) {
+    for (int item = threadIdx.x; item < ranks * kTileRows; item += kThreads) {
+      const int k = item / kTileRows, i = item % kTileRows;
+      left[k][i / kGroup].values[i % kGroup] =
+          problem.left.at<Real>(std::min(row + i, problem.rows - 1), rank + k);
+    }
+    for (int j = threadIdx.x; j < kTileColumns<T>; j += kThreads) {
+      const int64_t source = std::min(column + j, problem.columns - 1);
+#pragma unroll 8
+      for (int k = 0; k < ranks; ++k) {
+        right[k][j % kSize / kGroup][j / kSize].values[j % kGroup] =
+            problem.right.at<Real>(rank + k, source);
+      }
+    }
+  }
+
+  __device__ __forceinline__ void accumulate(int ranks, Real (&sums)[kThreadRows][kSize]) const {
+    const int lane = threadIdx.x % kWarpSize, first = threadIdx.x / kWarpSize * kThreadRows;
+#pragma unroll 2
+    for (int k = 0; k < ranks; ++k) {
+      Group<Real> of_rows[kThreadRows / kGroup], of_columns[kSize / kGroup];
+#pragma unroll
+      for (int g = 0; g < kThreadRows / kGroup; ++g) of_rows[g] = left[k][first / kGroup + g];
+#pragma unroll
+      for (int g = 0; g < kSize / kGroup; ++g) of_columns[g] = right[k][g][lane];
+#pragma unroll
+      for (int i = 0; i < kThreadRows; ++i) {
+#pragma unroll
+        for (int j = 0; j < kSize; ++j) {
+          sums[i][j] = std::fma(of_rows[i / kGroup].values[i % kGroup],
+                                of_columns[j / kGroup].values[j % kGroup], sums[i][j]);
+        }
+      }
+    }
+  }
+};
+
+// `count` elements of the row remain. An unaligned or partial vector goes element by element.
+template <typename T>
+__device__ __forceinline__ Vector<T> load(const T* from, int64_t count) {
+  constexpr int kSize = Vector<T>::kSize;
+  if (count >= kSize && cuda::skew(from) == 0) {
+    return bit_cast<Vector<T>>(*reinterpret_cast<const uint4*>(from));
+  }
+  T elements[kSize];
+#pragma unroll
+  for (int j = 0; j < kSize; ++j) elements[j] = j < count ? from[j] : T{};
+  Vector<T> vector;
+#pragma unroll
+  for (int p = 0; p < Vector<T>::kPackets; ++p) {
+    vector.packets[p] = cuda::Packet<T>::of(elements + p * cuda::Packet<T>::kSize);
+  }
+  return vector;
+}
+
+template <typename T>
+__device__ __forceinline__ void store(const Vector<T>& vector, T* to, int64_t count) {
+  if (count >= Vector<T>::kSize && cuda::skew(to) == 0) {
+    return __stwb(reinterpret_cast<uint4*>(to), bit_cast<uint4>(vector));
+  }
+#pragma unroll
+  for (int j = 0; j < Vector<T>::kSize; ++j) {
+    if (j < count) to[j] = vector.element(j);
+  }
+}
+
+template <typename T, bool kFactor>
+__global__ void __launch_bounds__(kThreads) merge_tiles(const Problem problem) {
+  using Real = Wide<T>;
+  using Packet = cuda::Packet<T>;
+  constexpr int kSize = Vector<T>::kSize;
+  __shared__ Stage<T> stage;
+
+  const auto scale = static_cast<Real>(problem.scale);
+  const int64_t across = count_tiles(problem.columns, kTileColumns<T>);
+  const int64_t tiles = across * count_tiles(problem.rows, kTileRows);
+  for (int64_t tile = blockIdx.x; tile < tiles; tile += gridDim.x) {
+    const int64_t top = tile / across * kTileRows, edge = tile % across * kTileColumns<T>;
+    const int64_t row = top + threadIdx.x / kWarpSize * kThreadRows;
+    const int64_t column = edge + threadIdx.x % kWarpSize * kSize;
+    const int64_t count = problem.columns - column;
+    const int64_t rows = count > 0 ? problem.rows - row : 0;
+    const auto address = [&](int i) {
+      return static_cast<T*>(problem.weight) + (row + i) * problem.row_stride + column;
+    };
+
+    Vector<T> weights[kThreadRows] = {};
+#pragma unroll
+    for (int i = 0; i < kThreadRows; ++i) {
+      if (i < rows) weights[i] = load(address(i), count);
+    }
+
+    Real sums[kThreadRows][kSize] = {};
+    for (int64_t rank = 0; rank < problem.rank; rank += kRanks) {
+      const int ranks = static_cast<int>(std::min(int64_t{kRanks}, problem.rank - rank));
+      stage.fill(problem, top, edge, rank, ranks);
+      __syncthreads();
+      stage.accumulate(ranks, sums);
+      __syncthreads();
+    }
+
+    const bool by_row = problem.factor.column_stride == 0;
+    Real of_columns[kSize];
+#pragma unroll
+    for (int j = 0; j < kSize; ++j) {
+      of_columns[j] = kFactor && !by_row && j < count ? problem.factor.at<Real>(0, column + j) : 1;
+    }
+#pragma unroll
+    for (int i = 0; i < kThreadRows; ++i) {
+      if (i >= rows) break;
+      const Real of_row = kFactor && by_row ? problem.factor.at<Real>(row + i, 0) : 1;
+#pragma unroll
+      for (int p = 0; p < Vector<T>::kPackets; ++p) {
+        Packet& packet = weights[i].packets[p];
+        Real results[Packet::kSize];
+#pragma unroll
+        for (int e = 0; e < Packet::kSize; ++e) {
+          const int j = p * Packet::kSize + e;
+          results[e] = std::fma(scale, sums[i][j], packet.wide(e) * (of_row * of_columns[j]));
+        }
+        packet = Packet::rounded(results);
+      }
+      store(weights[i], address(i), count);
+    }
+  }
+}
+
+}  // namespace
+
+void merge_cuda(const Problem& problem, void* stream) {
+  visit_dtype(problem.dtype, [&]<typename T>(std::type_identity<T>) {
+    const int64_t tiles =
+        count_tiles(problem.rows, kTileRows) * count_tiles(problem.columns, kTileColumns<T>);
+    const auto kernel =
+        problem.factor.data == nullptr ? merge_tiles<T, false> : merge_tiles<T, true>;
+    cuda::launch("lora_merge_", kernel, tiles, kThreads, static_cast<cudaStream_t>(stream),
+                 problem);
+  });
+}
+
+}  // namespace assay::lora

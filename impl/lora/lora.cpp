@@ -1,0 +1,233 @@
+// Validation, the choice of kernel, the ATen version, and updates composed of several adapters.
+#include "assay/lora/lora.h"
+
+#include <ATen/ATen.h>
+#include <ATen/MemoryOverlap.h>
+#include <torch/library.h>
+
+#include "assay/lora/kernel.h"
+#include "assay/operator/tensors.h"
+
+namespace assay {
+namespace {
+
+using at::Tensor;
+
+at::ScalarType accumulator(const Tensor& weight) {
+  return at::promote_types(weight.scalar_type(), at::kFloat);
+}
+
+// The operator's arguments, transposed if need be so that a row of the weight is close in memory.
+struct Oriented {
+  Oriented(const Tensor& weight, const Tensor& b, const Tensor& a, const Tensor& outputs)
+      : transposed(weight.stride(1) > weight.stride(0) && weight.size(1) > 1),
+        weight(transposed ? weight.t() : weight),
+        left(transposed ? a.t() : b),
+        right(transposed ? b.t() : a) {
+    if (outputs.defined()) {
+      factor = outputs.unsqueeze(transposed ? 0 : 1).expand(this->weight.sizes());
+    }
+  }
+
+  // Calls `body(part, its first row)` on a few rows at a time, so that temporaries stay small.
+  template <typename Body>
+  void for_each_part(const Body& body) const {
+    // A CPU wants the temporaries in its cache; an accelerator wants few launches.
+    const int64_t budget = weight.is_cpu() ? 1 << 17 : 1 << 20;
+    const int64_t rows = budget / std::max({weight.size(1), left.size(1), int64_t{1}}) + 1;
+    for (int64_t row = 0; row < weight.size(0); row += rows) {
+      Oriented part = *this;
+      for (Tensor* tensor : {&part.weight, &part.left, &part.factor}) {
+        if (tensor->defined()) *tensor = tensor->slice(0, row, row + rows);
+      }
+      body(part, row);
+    }
+  }
+
+  bool transposed;
+  Tensor weight, left, right, factor;
+};
+
+void merge_aten(const Oriented& whole, double scale) {
+  const at::NoTF32Guard full_precision;
+  const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
+  const at::ScalarType wide = accumulator(whole.weight);
+  const Tensor right = whole.right.to(wide);
+  whole.for_each_part([&](const Oriented& part, int64_t) {
+    Tensor sum = part.weight.to(wide);
+    if (part.factor.defined()) sum.mul_(part.factor);
+    part.weight.copy_(sum.add_(part.left.to(wide).mm(right), scale));
+  });
+}
+
+lora::Operand operand(const Tensor& matrix) {
+  if (!matrix.defined()) return {};
+  // The stride of a dimension of one is arbitrary, and the kernels tell a factor's kind by it.
+  const auto stride = [&](int dim) { return matrix.size(dim) == 1 ? 0 : matrix.stride(dim); };
+  return {matrix.const_data_ptr(), kernel_dtype(matrix.scalar_type()), stride(0), stride(1)};
+}
+
+void merge_oriented(const Oriented& matrices, double scale) {
+  const Tensor& weight = matrices.weight;
+  if (!use_tuned_kernel(weight) || (weight.stride(1) != 1 && weight.size(1) > 1)) {
+    return merge_aten(matrices, scale);
+  }
+  const lora::Problem problem{.weight = weight.mutable_data_ptr(),
+                              .dtype = kernel_dtype(weight.scalar_type()),
+                              .rows = weight.size(0),
+                              .columns = weight.size(1),
+                              .row_stride = weight.stride(0),
+                              .rank = matrices.left.size(1),
+                              .left = operand(matrices.left),
+                              .right = operand(matrices.right),
+                              .factor = operand(matrices.factor),
+                              .scale = scale};
+  if (weight.is_cpu()) return lora::merge_cpu(problem);
+#ifdef ASSAY_WITH_CUDA
+  const c10::DeviceGuard device(weight.device());
+  lora::merge_cuda(problem, current_cuda_stream(weight));
+#endif
+}
+
+// This is the fake kernel too.
+void check(const Tensor& weight, const Tensor& b, const Tensor& a, double /*scale*/,
+           const std::optional<Tensor>& optional_factor) {
+  const Tensor factor = optional_factor.value_or(Tensor());
+  for (const Tensor* tensor : {&weight, &b, &a, &factor}) {
+    if (tensor == &factor && !factor.defined()) continue;
+    TORCH_CHECK_TYPE(is_kernel_dtype(tensor->scalar_type()) && tensor->layout() == at::kStrided,
+                     "lora_merge_: needs strided floating-point tensors of 16 bits or more, got a ",
+                     tensor->layout(), " ", tensor->scalar_type());
+    TORCH_CHECK(tensor->device() == weight.device(),
+                "lora_merge_: needs tensors on one device, got ", weight.device(), " and ",
+                tensor->device());
+  }
+  TORCH_CHECK_VALUE(weight.dim() == 2 && b.dim() == 2 && a.dim() == 2 &&
+                        b.sym_size(0) == weight.sym_size(0) && b.sym_size(1) == a.sym_size(0) &&
+                        a.sym_size(1) == weight.sym_size(1),
+                    "lora_merge_: needs shapes [outputs, inputs], [outputs, rank] and [rank, "
+                    "inputs], got ",
+                    weight.sym_sizes(), ", ", b.sym_sizes(), " and ", a.sym_sizes());
+  TORCH_CHECK_VALUE(
+      !factor.defined() || (factor.dim() == 1 && factor.sym_size(0) == weight.sym_size(0)),
+      "lora_merge_: needs a factor for each of ", weight.sym_size(0), " outputs, got shape ",
+      factor.sym_sizes());
+}
+
+void run(const Tensor& weight, const Tensor& b, const Tensor& a, double scale,
+         const std::optional<Tensor>& optional_factor) {
+  check(weight, b, a, scale, optional_factor);
+  TORCH_CHECK(!weight.requires_grad() || !at::GradMode::is_enabled(),
+              "lora_merge_: has no derivative, so it needs torch.no_grad() or a detached weight");
+  if (weight.numel() == 0) return;
+  const at::NoGradGuard no_grad;
+  const Tensor factor = optional_factor.value_or(Tensor());
+  const Oriented matrices(weight, b, a, factor);
+  const Tensor& rows = matrices.weight;
+  TORCH_CHECK((rows.size(1) == 1 || rows.stride(1) > 0) &&
+                  (rows.size(0) == 1 || rows.stride(0) > (rows.size(1) - 1) * rows.stride(1)),
+              "lora_merge_: needs a weight whose rows lie apart in memory, got shape ",
+              weight.sizes(), " with strides ", weight.strides());
+  for (const Tensor* input : {&b, &a, &factor}) {
+    if (input->defined()) at::assert_no_overlap(weight, *input);
+  }
+  if (!weight.is_inference()) weight.unsafeGetTensorImpl()->bump_version();
+  merge_oriented(matrices, scale);
+}
+
+}  // namespace
+
+void lora_merge_(const Tensor& weight, const Tensor& b, const Tensor& a, double scale,
+                 const std::optional<Tensor>& factor) {
+  static const auto op = c10::Dispatcher::singleton()
+                             .findSchemaOrThrow("assay::lora_merge_", "")
+                             .typed<decltype(run)>();
+  op.call(weight, b, a, scale, factor);
+}
+
+TORCH_LIBRARY_FRAGMENT(assay, library) {
+  library.def(
+      "lora_merge_(Tensor(a!) weight, Tensor b, Tensor a, float scale, Tensor? factor=None) -> ()",
+      {at::Tag::pt2_compliant_tag});
+  library.impl("lora_merge_", c10::DispatchKey::CompositeExplicitAutograd, run);
+  library.impl("lora_merge_", c10::DispatchKey::Meta, check);
+  library.impl("lora_merge_", c10::DispatchKey::Autograd, torch::CppFunction::makeFallthrough());
+}
+
+LoraUpdate::LoraUpdate(Tensor weight) : weight_(std::move(weight)) {}
+
+void LoraUpdate::merge(const Adapter& adapter) {
+  check(weight_, adapter.b, adapter.a, adapter.scale, adapter.factor);
+  terms_.push_back({adapter.b, adapter.a, adapter.scale});
+  if (adapter.factor.defined()) multiply(adapter.factor.detach().to(accumulator(weight_)));
+}
+
+void LoraUpdate::unmerge(const Adapter& adapter) {
+  check(weight_, adapter.b, adapter.a, adapter.scale, adapter.factor);
+  if (adapter.factor.defined()) {
+    multiply(adapter.factor.detach().to(accumulator(weight_)).reciprocal());
+  }
+  terms_.push_back({adapter.b, adapter.a, -adapter.scale});
+}
+
+void LoraUpdate::multiply(const Tensor& factor) {
+  const auto times = [&](Tensor& product) {
+    product = product.defined() ? product * factor : factor;
+  };
+  times(factor_);
+  for (Adapter& term : terms_) times(term.factor);
+}
+
+Adapter LoraUpdate::joined() const {
+  if (terms_.empty()) {
+    return {weight_.new_empty({weight_.size(0), 0}), weight_.new_empty({0, weight_.size(1)})};
+  }
+  if (terms_.size() == 1 && !terms_[0].factor.defined()) {
+    return {terms_[0].b, terms_[0].a, terms_[0].scale, factor_};
+  }
+  const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
+  std::vector<Tensor> bs, as;
+  for (const Adapter& term : terms_) {
+    bs.push_back(term.b.detach().to(accumulator(weight_)) * term.scale);
+    if (term.factor.defined()) bs.back().mul_(term.factor.unsqueeze(1));
+    as.push_back(term.a.detach());
+  }
+  if (terms_.size() == 1) return {bs[0], as[0], 1, factor_};
+  return {at::cat(bs, 1), at::cat(as), 1, factor_};
+}
+
+void LoraUpdate::apply() const {
+  if (terms_.empty()) return;
+  const Adapter all = joined();
+  lora_merge_(weight_, all.b, all.a, all.scale,
+              all.factor.defined() ? std::optional(all.factor) : std::nullopt);
+}
+
+template <typename Body>
+void LoraUpdate::preview(at::ScalarType dtype, const Body& body) const {
+  const at::NoGradGuard no_grad;
+  const Adapter all = joined();
+  Oriented(weight_, all.b, all.a, all.factor).for_each_part([&](Oriented part, int64_t row) {
+    part.weight = part.weight.to(dtype, false, /*copy=*/true, at::MemoryFormat::Contiguous);
+    merge_oriented(part, all.scale);
+    body(part.transposed ? part.weight.t() : part.weight, part.transposed ? 0 : row);
+  });
+}
+
+Tensor LoraUpdate::norms() const {
+  const Tensor squares = weight_.new_zeros({weight_.size(0)}, accumulator(weight_));
+  preview(squares.scalar_type(), [&](const Tensor& part, int64_t row) {
+    squares.narrow(0, row, part.size(0)).add_(part.square_().sum(1));
+  });
+  return squares.sqrt_();
+}
+
+bool LoraUpdate::stays_finite() const {
+  // Zero times anything is zero, unless that is infinite or NaN.
+  const Tensor total = weight_.new_zeros({});
+  preview(weight_.scalar_type(),
+          [&](const Tensor& part, int64_t) { total.add_(part.mul_(0).sum()); });
+  return total.item<double>() == 0;
+}
+
+}  // namespace assay

@@ -1,0 +1,76 @@
+#include "assay/lora/patch.h"
+
+namespace assay::python {
+namespace {
+
+py::object bound(const py::handle& function, const py::handle& self) {
+  PyObject* method = PyMethod_New(function.ptr(), self.ptr());
+  if (method == nullptr) throw py::error_already_set();
+  return py::reinterpret_steal<py::object>(method);
+}
+
+py::object entry(const py::dict& attributes, const char* name) {
+  return py::reinterpret_borrow<py::object>(PyDict_GetItemString(attributes.ptr(), name));
+}
+
+// The Patch behind an attribute, or null.
+py::object patch_of(const py::object& attribute) {
+  if (!attribute || !PyMethod_Check(attribute.ptr())) return {};
+  auto function = py::reinterpret_borrow<py::object>(PyMethod_GET_FUNCTION(attribute.ptr()));
+  return py::isinstance<Patch>(function) ? function : py::object();
+}
+
+}  // namespace
+
+std::shared_ptr<Patch> Patch::install(const py::handle& self, const char* name, Body body,
+                                      Condition condition) {
+  const py::dict attributes = self.attr("__dict__");
+  const py::object before = entry(attributes, name);
+  auto patch = std::make_shared<Patch>();
+  patch->name_ = name;
+  patch->body_ = std::move(body);
+  patch->condition_ = condition;
+  patch->below_ = patch_of(before);
+  patch->foreign_ = patch->below_ ? patch->below_.cast<const Patch&>().foreign_ : before;
+  attributes[name] = bound(py::cast(patch), self);
+  return patch;
+}
+
+void Patch::end(const py::handle& self) {
+  body_ = {};
+  sweep(self, name_);
+}
+
+void Patch::sweep(const py::handle& self, const char* name) {
+  const py::dict attributes = self.attr("__dict__");
+  while (const py::object top = patch_of(entry(attributes, name))) {
+    const auto& patch = top.cast<const Patch&>();
+    if (patch.in_force(self)) return;
+    if (patch.below_) {
+      attributes[name] = bound(patch.below_, self);
+    } else if (patch.foreign_) {
+      attributes[name] = patch.foreign_;
+    } else {
+      attributes.attr("pop")(name);
+    }
+  }
+}
+
+bool Patch::in_force(const py::handle& self) const {
+  return body_ && (condition_ == nullptr || condition_(self));
+}
+
+py::object Patch::call(const py::handle& self, const py::args& args,
+                       const py::kwargs& kwargs) const {
+  const py::object own = foreign_ ? foreign_ : bound(py::type::handle_of(self).attr(name_), self);
+  const py::object outer = below_ ? bound(below_, self) : own;
+  if (!in_force(self)) return outer(*args, **kwargs);
+  const Body body = body_;  // The call may end this patch.
+  return body({self, own, outer, args, kwargs});
+}
+
+void Patch::bind(py::module_& module) {
+  py::class_<Patch, std::shared_ptr<Patch>>(module, "_Patch").def("__call__", &Patch::call);
+}
+
+}  // namespace assay::python

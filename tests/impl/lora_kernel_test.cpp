@@ -1,0 +1,45 @@
+// The CPU kernel, without Torch, on every Highway target that this machine can run.
+#include <hwy/targets.h>
+
+#include "assay/kernel/parallel.h"
+#include "tests/impl/lora_problem.h"
+
+namespace assay {
+namespace {
+int threads = 1;
+}
+
+// Stands in for ATen's threads, so that a test chooses the ranges. They run last to first.
+void parallel_for(int64_t count, int64_t, const std::function<void(int64_t, int64_t)>& body) {
+  for (int i = threads; i > 0; --i) body(count * (i - 1) / threads, count * i / threads);
+}
+
+int thread_count() { return threads; }
+
+namespace lora {
+namespace {
+
+class LoraKernel : public testing::TestWithParam<int64_t> {
+  void SetUp() override { hwy::SetSupportedTargetsForTest(GetParam()); }
+  void TearDown() override { hwy::SetSupportedTargetsForTest(0); }
+};
+
+TEST_P(LoraKernel, RoundsOnceAndWritesOnlyTheWeight) { expect_right_on_all_layouts(merge_cpu); }
+
+TEST_P(LoraKernel, KeepsNaNsThatHaveAPayload) { expect_nans_to_spread(merge_cpu); }
+
+TEST_P(LoraKernel, GivesTheSameBitsOnAnyNumberOfThreads) {
+  // At this rank the columns take several blocks.
+  const Sample sample(DType::kBFloat16, 20, 700, 130, Factor::kColumns);
+  const auto alone = sample.run(merge_cpu);
+  sample.expect_right(alone);
+  for (threads = 4; threads > 1; --threads) EXPECT_EQ(sample.run(merge_cpu), alone);
+}
+
+INSTANTIATE_TEST_SUITE_P(Targets, LoraKernel,
+                         testing::ValuesIn(hwy::SupportedAndGeneratedTargets()),
+                         [](const auto& test) { return hwy::TargetName(test.param); });
+
+}  // namespace
+}  // namespace lora
+}  // namespace assay
