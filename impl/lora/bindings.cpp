@@ -1,4 +1,6 @@
 // The two context managers: which layers they patch, and for how long.
+#include <torch/csrc/autograd/python_variable.h>
+
 #include <map>
 #include <unordered_map>
 #include <vector>

@@ -1,5 +1,7 @@
 #include "assay/lora/peft_layer.h"
 
+#include <torch/csrc/autograd/python_variable.h>
+
 #include <algorithm>
 #include <optional>
 #include <vector>
