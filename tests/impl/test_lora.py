@@ -1,0 +1,308 @@
+"""The operator, and what the patches do beyond the catalog's cases."""
+
+import copy
+import gc
+import inspect
+import math
+import weakref
+
+import pytest
+import torch
+from peft import LoraConfig, get_peft_model
+from torch import nn
+from torch.testing import assert_close
+from transformers.pytorch_utils import Conv1D
+
+import torch_assay
+from torch_assay import patch_lora_merge, patch_lora_unmerge
+
+merge_ = torch.ops.assay.lora_merge_
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+pytestmark = pytest.mark.filterwarnings("ignore:fan_in_fan_out", "ignore:Already following")
+
+DORA = {"use_dora": True}
+LAYERS = {
+    "Linear": (lambda: nn.Linear(9, 7), lambda: torch.randn(4, 9)),
+    "Conv1D": (lambda: Conv1D(7, 9), lambda: torch.randn(4, 9)),
+    "Embedding": (lambda: nn.Embedding(9, 7), lambda: torch.arange(9)),
+    "Conv2d": (lambda: nn.Conv2d(3, 5, 2), lambda: torch.randn(2, 3, 4, 4)),
+    "channels last": (
+        lambda: nn.Conv2d(3, 5, 2).to(memory_format=torch.channels_last),
+        lambda: torch.randn(2, 3, 4, 4),
+    ),
+}
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=needs_gpu)])
+def device(request):
+    return request.param
+
+
+@pytest.fixture(params=["tuned", "aten"])
+def version(request):
+    torch_assay.enable_tuned_kernels(request.param == "tuned")
+    yield request.param
+    torch_assay.enable_tuned_kernels(True)
+
+
+def adapted(*layers, configs=({},)):
+    torch.manual_seed(0)
+    layers = layers or (nn.Linear(9, 7), nn.Linear(7, 5))
+    targets = [str(i) for i in range(len(layers))]
+    first, *others = (LoraConfig(r=2, target_modules=targets, **config) for config in configs)
+    model = get_peft_model(nn.Sequential(*layers), first, "a0")
+    for i, config in enumerate(others, 1):
+        model.add_adapter(f"a{i}", config)
+    model.base_model.set_adapter(list(model.peft_config))
+    for name, parameter in model.named_parameters():
+        parameter.data.normal_(1 if "magnitude" in name else 0, 0.2)
+    return model.eval()
+
+
+def state(model):
+    return {name: tensor.clone() for name, tensor in model.state_dict().items()}
+
+
+def attributes(model):
+    return [(set(vars(m)), set(getattr(m, "_caches", ()))) for m in model.modules()]
+
+
+def merged(model):
+    return [layer.merged for layer in model.base_model.model]
+
+
+def assert_same(model, before):
+    assert_close(state(model), before, rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.bfloat16, torch.float16])
+@pytest.mark.parametrize(
+    "view",
+    [
+        lambda x: x,
+        lambda x: x.T,
+        lambda x: x[1:, 3:-1],
+        lambda x: x[::2, ::3],
+        lambda x: x[:1].T,
+        lambda x: x[:, :1],
+        lambda x: x[:0],
+    ],
+)
+def test_operator_updates_a_view_and_nothing_else(view, dtype, version, device):
+    whole = torch.randn(400, 350, device=device).to(dtype)
+    right = whole.to(torch.float64, copy=True)
+    rows, columns = view(whole).shape
+    b, a, factor = (torch.randn(s, device=device) for s in [(rows, 5), (5, columns), (rows,)])
+    view(right).mul_(factor[:, None]).add_(b.double() @ a.double(), alpha=0.3)
+    with torch.autocast(device):
+        merge_(view(whole), b, a, 0.3, factor)
+    slack = 1e-14 if dtype == torch.float64 else 4e-6
+    assert_close(whole.double(), right, rtol=torch.finfo(dtype).eps / 2, atol=slack)
+
+
+def test_operator_is_registered_properly():
+    arguments = torch.randn(4, 6), torch.randn(4, 2), torch.randn(2, 6), 0.5, torch.randn(4)
+    torch.library.opcheck(merge_.default, arguments, test_utils=("test_schema", "test_faketensor"))
+
+
+def test_operator_refuses_bad_arguments():
+    weight, b, a = torch.zeros(4, 6), torch.ones(4, 2), torch.ones(2, 6)
+    for arguments, error, message in [
+        ((weight, a, b, 1), ValueError, r"got \[4, 6\], \[2, 6\] and \[4, 2\]"),
+        ((weight, b, a, 1, torch.ones(6)), ValueError, "each of 4 outputs"),
+        ((weight.int(), b, a, 1), TypeError, "floating-point"),
+        ((weight[:1].expand(4, 6), b, a, 1), RuntimeError, "lie apart"),
+        ((weight, b, weight[:2], 1), RuntimeError, "memory location"),
+        ((nn.Parameter(weight), b, a, 1), RuntimeError, "no derivative"),
+    ]:
+        with pytest.raises(error, match=message):
+            merge_(*arguments)
+    assert not weight.any()
+
+
+@pytest.mark.parametrize("one_by_one", [False, True])
+@pytest.mark.parametrize("kind", LAYERS)
+def test_merged_model_computes_what_the_unmerged_did(kind, one_by_one, version):
+    layer, inputs = LAYERS[kind]
+    model, x = adapted(layer(), configs=(DORA, {}, DORA)), inputs()
+    right, before = model(x), state(model)
+    with patch_lora_merge(model):
+        for names in (["a0"], ["a1"], ["a2"]) if one_by_one else (None,):
+            model.merge_adapter(names, safe_merge=True)
+    assert_close(model(x), right)
+    with patch_lora_unmerge(model):
+        model.unmerge_adapter()
+    assert_close(state(model), before)
+
+
+@pytest.mark.parametrize("layer", [lambda: nn.Linear(700, 400), lambda: nn.Embedding(700, 400)])
+def test_dora_norms_span_the_parts_of_a_large_weight(layer):
+    model = adapted(layer(), configs=(DORA,))
+    alone = copy.deepcopy(model)
+    alone.merge_adapter()
+    with patch_lora_merge(model):
+        model.merge_adapter()
+    assert_close(state(model), state(alone))
+
+
+def test_peft_can_unmerge_what_was_merged_here_and_the_reverse():
+    model = adapted(configs=(DORA, {}))
+    before = state(model)
+    with patch_lora_merge(model):
+        model.merge_adapter()
+    model.unmerge_adapter()
+    model.merge_adapter()
+    with patch_lora_unmerge(model):
+        model.unmerge_adapter()
+    assert_close(state(model), before)
+
+
+@pytest.mark.parametrize("patched", [False, True])
+@pytest.mark.parametrize(
+    ("layer", "configs"),
+    [
+        (lambda: nn.Linear(9, 7), (DORA, {"lora_bias": True})),
+        (lambda: nn.Linear(9, 7), ({"init_lora_weights": "mica"}, DORA)),
+        (lambda: nn.MultiheadAttention(8, 2), ({},)),
+    ],
+)
+def test_exact_restores_every_bit_and_leaves_nothing(layer, configs, patched):
+    model = adapted(layer(), configs=configs).bfloat16()
+    before, names = state(model), attributes(model)
+    with patch_lora_merge(model, exact=True):
+        model.merge_adapter()
+    assert merged(model) == [True]
+    if patched:
+        with patch_lora_unmerge(model, exact=True):
+            model.unmerge_adapter()
+    else:
+        model.unmerge_adapter()
+    assert_same(model, before)
+    assert attributes(model) == names
+
+
+def test_exact_is_refused_after_a_merge_that_was_not():
+    model = adapted(configs=({}, {}))
+    with patch_lora_merge(model, ["base_model.model.0"], exact=True):
+        model.merge_adapter(["a0"])
+    with patch_lora_merge(model, ["base_model.model.1"]):
+        model.merge_adapter(["a0"])
+    before = state(model)
+    with patch_lora_merge(model, exact=True), pytest.raises(ValueError, match="not exact"):
+        model.merge_adapter(["a1"])
+    with patch_lora_unmerge(model, exact=True), pytest.raises(ValueError, match="merged without"):
+        model.unmerge_adapter()
+    assert_same(model, before)
+
+
+@pytest.mark.parametrize("value", [math.nan, 1e9])
+@pytest.mark.parametrize("method", ["merge_adapter", "merge_and_unload"])
+def test_failed_safe_merge_changes_nothing(method, value, version):
+    model = adapted(nn.Linear(9, 7).half(), nn.Linear(7, 5).half())
+    model.base_model.model[1].lora_B["a0"].weight.data[3, 1] = value
+    before, names = state(model), attributes(model)
+    with patch_lora_merge(model, exact=True), pytest.raises(ValueError, match=r"model\.1.*NaNs"):
+        getattr(model, method)(safe_merge=True)
+    assert_same(model, before)
+    assert attributes(model) == names
+
+
+def test_a_tied_layer_is_refused_only_when_it_would_be_merged():
+    layers = nn.Linear(7, 7), nn.Linear(7, 7), nn.Linear(7, 7)
+    layers[2].weight.data = layers[1].weight.data
+    model = adapted(*layers)
+    with patch_lora_merge(model), pytest.raises(ValueError, match="shares it with"):
+        model.base_model.model[2].merge()
+    with patch_lora_merge(model, ["base_model.model.0.weight"]):
+        model.merge_adapter()
+    assert merged(model) == [True, False, False]
+
+
+def test_dora_after_a_biased_adapter_is_refused():
+    model = adapted(configs=({"lora_bias": True}, DORA))
+    with patch_lora_merge(model), pytest.raises(ValueError, match="lora_bias"):
+        model.merge_adapter()
+    assert merged(model) == [False, False]
+
+
+def test_merge_and_unload_keeps_the_outputs():
+    model, x = adapted(), torch.randn(3, 9)
+    right = model(x)
+    with patch_lora_merge(model):
+        plain = model.merge_and_unload()
+    assert type(plain[0]) is nn.Linear
+    assert_close(plain(x), right)
+
+
+def test_a_users_own_merge_is_called_and_kept():
+    model, calls = adapted(), []
+    layer = model.base_model.model[0]
+    layer.merge = own = lambda *arguments: calls.append(arguments)
+    with patch_lora_merge(model):
+        model.merge_adapter()
+    assert calls == [(False, None)]
+    assert layer.merge is own
+
+
+def test_scopes_may_end_in_any_order():
+    model = adapted()
+    names = attributes(model)
+    first, second = (patch_lora_merge(model, [f"base_model.model.{i}"]) for i in range(2))
+    first.__enter__()
+    second.__enter__()
+    first.__exit__(None, None, None)
+    model.merge_adapter()
+    second.__exit__(None, None, None)
+    assert merged(model) == [False, True]
+    assert attributes(model) == names
+
+
+def test_a_copy_made_inside_merges_itself():
+    model = adapted()
+    with patch_lora_merge(model):
+        twin = copy.deepcopy(model)
+        twin.merge_adapter()
+    assert (merged(model), merged(twin)) == ([False, False], [True, True])
+
+
+def test_decorators_can_be_reused_and_keep_no_reference():
+    model = adapted()
+    merge = patch_lora_merge(model)(model.merge_adapter)
+    unmerge = patch_lora_unmerge(model)(model.unmerge_adapter)
+    for _ in range(2):
+        merge()
+        assert merged(model) == [True, True]
+        unmerge()
+    layer = weakref.ref(model.base_model.model[0])
+    del model, merge, unmerge
+    gc.collect()
+    assert layer() is None
+
+
+def test_a_misspelt_argument_is_refused():
+    model = adapted()
+    with patch_lora_merge(model), pytest.raises(TypeError, match="safe_merge"):
+        model.base_model.model[0].merge(safe=True)
+
+
+def test_signatures_are_the_originals_and_a_keyword():
+    assert (
+        str(inspect.signature(patch_lora_merge)) == "(model, parameter_group=None, *, exact=False)"
+    )
+    assert str(inspect.signature(patch_lora_unmerge)) == "(model, *, exact=False)"
+
+
+@needs_gpu
+def test_adapters_offloaded_to_the_cpu_are_brought_back():
+    model, x = adapted(configs=(DORA,)).cuda(), torch.randn(3, 9, device="cuda")
+    right = model(x)
+    for patch, act in [
+        (patch_lora_merge, "merge_adapter"),
+        (patch_lora_unmerge, "unmerge_adapter"),
+    ]:
+        for name, parameter in model.named_parameters():
+            if "lora_" in name:
+                parameter.data = parameter.data.cpu()
+        with patch(model):
+            getattr(model, act)()
+        assert_close(model(x), right)
