@@ -17,8 +17,8 @@ namespace {
 
 volatile std::sig_atomic_t interrupt = 0;
 
-std::vector<pid_t> children() {
-  std::vector<pid_t> found;
+std::set<pid_t> children_but(const std::set<pid_t>& spared) {
+  std::set<pid_t> found;
   for (const auto& entry : std::filesystem::directory_iterator("/proc")) {
     std::string stat;  // "PID (NAME) STATE PARENT ...", where the name may hold anything.
     try {
@@ -28,7 +28,7 @@ std::vector<pid_t> children() {
     }
     const std::size_t name_end = stat.rfind(')');
     if (name_end != std::string::npos && std::stoi(stat.substr(name_end + 4)) == getpid()) {
-      found.push_back(std::stoi(stat));
+      if (const pid_t child = std::stoi(stat); !spared.contains(child)) found.insert(child);
     }
   }
   return found;
@@ -54,7 +54,8 @@ std::vector<pid_t> children() {
 
 }  // namespace
 
-ProcessTree::ProcessTree(const std::vector<std::string>& command, const Environment& environment) {
+ProcessTree::ProcessTree(const std::vector<std::string>& command, const Environment& environment)
+    : spared_(children_but({})) {
   // Orphans become our children, so stop() finds even those that started a session of their own.
   prctl(PR_SET_CHILD_SUBREAPER, 1);
   child_ = fork();
@@ -68,7 +69,7 @@ bool ProcessTree::running() {
 }
 
 void ProcessTree::stop() {
-  for (auto left = children(); !left.empty(); left = children()) {
+  for (auto left = children_but(spared_); !left.empty(); left = children_but(spared_)) {
     for (const pid_t process : left) kill(process, SIGKILL);
     for (const pid_t process : left) {
       if (int status = 0; waitpid(process, &status, 0) == process) statuses_[process] = status;

@@ -4,6 +4,7 @@
 
 #include <map>
 #include <optional>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -31,6 +32,8 @@ class ProcessTree {
   pid_t child() const { return child_; }
 
  private:
+  // Children that this program had already, such as the `tee` of a shell that ran it.
+  std::set<pid_t> spared_;
   pid_t child_;
   std::map<pid_t, int> statuses_;
 };

@@ -6,6 +6,10 @@ namespace {
 
 py::object causal_model() { return import("transformers").attr("AutoModelForCausalLM"); }
 
+py::object dtype_of(const py::object& self) {
+  return self.attr("dtype").is_none() ? import("torch").attr("float32") : self.attr("dtype");
+}
+
 // Inside MindSpeed-LLM the size is a global argument. Elsewhere it is the caller's to give.
 py::object context_parallel_size(const py::object& self) {
   if (!self.attr("cp_size").is_none()) return self.attr("cp_size");
@@ -24,7 +28,7 @@ void initialize(const py::object& self, const py::object& model_args, const py::
     self.attr(flag) = py::getattr(model_args, flag, py::bool_(false));
   }
   self.attr("hf_config") = py::none();
-  self.attr("dtype") = dtype.is_none() ? import("torch").attr("float32") : dtype;
+  self.attr("dtype") = dtype;
   self.attr("cp_size") = cp_size;
 }
 
@@ -48,7 +52,7 @@ py::object create_model(const py::object& self, const py::object& model_cls) {
 
 // `own_dtype` lets a given class take its dtype from the config.
 py::object from_config(const py::object& self, const py::object& model_cls, bool own_dtype) {
-  const py::object config = self.attr("hf_config"), dtype = self.attr("dtype");
+  const py::object config = self.attr("hf_config"), dtype = dtype_of(self);
   if (model_cls.is_none()) {
     return causal_model().attr("from_config")(
         config, "trust_remote_code"_a = self.attr("trust_remote_code"), "dtype"_a = dtype);
@@ -67,7 +71,7 @@ py::tuple create_on_cpu(const py::object& self, const py::object& model_cls) {
     return py::make_tuple(from_config(self, model_cls, false), py::none());
   }
   log_loading("info", "Loading " + std::string(py::str(self.attr("model_path"))) + " on the CPU");
-  const py::dict options("config"_a = self.attr("hf_config"), "dtype"_a = self.attr("dtype"),
+  const py::dict options("config"_a = self.attr("hf_config"), "dtype"_a = dtype_of(self),
                          "device_map"_a = "cpu");
   if (model_cls.is_none()) options["trust_remote_code"] = self.attr("trust_remote_code");
   const py::object type = model_cls.is_none() ? causal_model() : model_cls;
@@ -79,9 +83,8 @@ py::tuple create_on_meta(const py::object& self, const py::object& model_cls) {
   const bool scratch = truthy(self.attr("train_from_scratch"));
   log_loading("info", "Creating an empty model on the meta device");
   // Context managers that decorate, so each is left however the call ends.
-  py::object build = py::cpp_function([&] {
-    return from_config(self, model_cls, self.attr("dtype").is(import("torch").attr("float32")));
-  });
+  py::object build =
+      py::cpp_function([&] { return from_config(self, model_cls, self.attr("dtype").is_none()); });
   if (!scratch || !model_cls.is_none()) {
     build = import("transformers.initialization").attr("no_init_weights")()(build);
   }

@@ -12,6 +12,7 @@
 #include "assay/kernel/huge_pages.h"
 #include "assay/kernel/parallel.h"
 #include "assay/loading/gather.h"
+#include "assay/loading/widen.h"
 
 namespace assay {
 namespace {
@@ -116,6 +117,11 @@ class Lane {
 
   static void stage(const Target& target, Range elements, const at::Tensor& buffer) {
     gather(target, elements, buffer.data_ptr());
+    if (target.flat.is_cpu() && target.flat.scalar_type() == at::kFloat &&
+        target.read->source.dtype == at::kBFloat16) {
+      return widen_bfloat16(buffer.data_ptr(), elements.size(),
+                            target.flat.data_ptr<float>() + elements.begin);
+    }
     const at::Tensor stored = buffer.view(target.read->source.dtype).narrow(0, 0, elements.size());
     target.flat.narrow(0, elements.begin, elements.size()).copy_(stored, /*non_blocking=*/true);
   }

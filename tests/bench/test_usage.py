@@ -63,3 +63,10 @@ def test_an_interrupt_keeps_the_old_report_and_ends_the_worker(
     assert set(tmp_path.iterdir()) == {out, marker, scratch}
     assert list(scratch.glob("assay-*")) == []
     assert not Path("/proc", marker.read_text()).exists()
+
+
+def test_a_process_that_the_shell_started_is_left_alone(assay):
+    piped = f'exec "{assay.program}" list token_stats > >(cat)'
+    run = subprocess.run(["bash", "-c", piped], capture_output=True, text=True)
+    assert run.returncode == 0
+    assert "token_stats" in run.stdout

@@ -1,5 +1,6 @@
 """Timed loads: a bfloat16 Llama into float32, and many small tensors."""
 
+import ctypes
 import gc
 import math
 import os
@@ -133,6 +134,8 @@ def _reset(job: _RepeatedJob, cold: bool = False, collect: bool = False) -> None
     job.model = job.make()
     if collect:
         gc.collect()  # FSDP2 keeps the last model in a reference cycle.
+    # A real load gets memory that the process has never touched, not the last model's.
+    ctypes.CDLL(None).malloc_trim(0)
     if not cold:
         return
     _barrier()  # Pages that another rank still maps would stay.

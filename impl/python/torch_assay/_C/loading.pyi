@@ -25,7 +25,7 @@ class ModelLoader:
     trust_remote_code: bool
     train_from_scratch: bool
     hf_config: Any
-    dtype: torch.dtype
+    dtype: torch.dtype | None
     cp_size: int | None
     def __init__(
         self,
