@@ -5,6 +5,7 @@ import math
 import random
 import warnings
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -240,7 +241,7 @@ def _layer_cases() -> Iterator[Case]:
 
 
 def _nested(patches: Function, model: Any) -> list[list[bool]]:
-    seen = []
+    seen: list[list[bool]] = []
 
     def merge() -> None:
         model.merge_adapter()
@@ -272,12 +273,10 @@ def _nested_unmerge(patches: Function, model: Any) -> list[int]:
 
 def _left_behind(which: str, patches: Function, model: Any) -> list[str]:
     before = [set(vars(module)) for module in model.modules()]
-    try:
-        with getattr(patches(), which)(model):
-            raise KeyError
-    except KeyError:
-        pairs = zip(model.modules(), before, strict=True)
-        return sorted(name for module, names in pairs for name in set(vars(module)) ^ names)
+    with suppress(KeyError), getattr(patches(), which)(model):
+        raise KeyError
+    pairs = zip(model.modules(), before, strict=True)
+    return sorted(name for module, names in pairs for name in set(vars(module)) ^ names)
 
 
 def _same(model: nn.Module, other: nn.Module) -> bool:
@@ -302,7 +301,8 @@ def _refusal(patches: Function, model: Any, poison: bool = False, **options: Any
     model = copy.deepcopy(model)
     if poison:
         list(exact.layers(model).values())[-1].lora_A["adapter0"].weight.data[0, 0] = math.nan
-    before, raised = copy.deepcopy(model), None
+    before = copy.deepcopy(model)
+    raised = None
     try:
         with patches().merge(model):
             model.merge_adapter(**options)

@@ -112,7 +112,7 @@ __device__ __forceinline__ void store(const Vector<T>& vector, T* to, int64_t co
 }
 
 template <typename T, bool kFactor>
-__global__ void __launch_bounds__(kThreads) merge_tiles(const Problem problem) {
+__global__ void __launch_bounds__(kThreads, 3) merge_tiles(const Problem problem) {
   using Real = Wide<T>;
   using Packet = cuda::Packet<T>;
   constexpr int kSize = Vector<T>::kSize;

@@ -369,17 +369,21 @@ void forget_saved(const py::handle& module) {
 }
 
 // The patch outlives the scope, because PEFT unmerges by itself too, as when adapters are disabled.
-void save(const PeftLayer& layer) {
-  const py::dict copies;
-  for (const auto& [name, parameter] : base_parameters(layer.module)) {
-    copies[name] = parameter.attr("data").attr("clone")();
-  }
-  layer.module.attr("_caches")[kSaved] = copies;
+void keep_saved(const py::handle& module, const py::object& copies) {
+  module.attr("_caches")[kSaved] = copies;
   const auto restore = [](const Patch::Call& call) {
     unmerge_layer({call.self}, call.own);
     return py::none();
   };
-  Patch::install(layer.module, "unmerge", restore, has_saved);
+  Patch::install(module, "unmerge", restore, has_saved);
+}
+
+py::dict copy_base_parameters(const py::handle& module) {
+  py::dict copies;
+  for (const auto& [name, parameter] : base_parameters(module)) {
+    copies[name] = parameter.attr("data").attr("clone")();
+  }
+  return copies;
 }
 
 }  // namespace
@@ -413,10 +417,17 @@ void merge_layer(const PeftLayer& layer, const MergeRequest& request, const py::
   }
 
   if (!fusable || fusable->offloaded()) onload(module, pending);
-  if (request.exact && !layer.enclosed && !has_saved(module)) save(layer);
+  // Copies are stale if something has unmerged the layer behind its `unmerge`.
+  if (has_saved(module) && !is_merged(module)) forget_saved(module);
+  if (request.exact && !layer.enclosed && !has_saved(module)) {
+    keep_saved(module, copy_base_parameters(module));
+  }
   try {
     if (fusable) return fusable->merge();
+    // To find a DoRA norm, PEFT unmerges the earlier adapters, which uses the copies up.
+    const py::object saved = module.attr("_caches").attr("get")(kSaved);
     own(request.safe, request.adapter_names);
+    if (!saved.is_none() && !has_saved(module)) keep_saved(module, saved);
   } catch (...) {
     if (!is_merged(module)) forget_saved(module);
     throw;

@@ -18,7 +18,9 @@ from torch_assay import patch_lora_merge, patch_lora_unmerge
 
 merge_ = torch.ops.assay.lora_merge_
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-pytestmark = pytest.mark.filterwarnings("ignore:fan_in_fan_out", "ignore:Already following")
+pytestmark = pytest.mark.filterwarnings(
+    "ignore:fan_in_fan_out", "ignore:Already", "ignore:All adapters"
+)
 
 DORA = {"use_dora": True}
 LAYERS = {
@@ -179,6 +181,28 @@ def test_exact_restores_every_bit_and_leaves_nothing(layer, configs, patched):
         model.unmerge_adapter()
     assert_same(model, before)
     assert attributes(model) == names
+
+
+def test_exact_survives_a_later_merge_by_peft():
+    model = adapted(configs=({"init_lora_weights": "mica"}, DORA)).bfloat16()
+    before = state(model)
+    for name, exact in [("a0", True), ("a1", False)]:
+        with patch_lora_merge(model, exact=exact):
+            model.merge_adapter([name])
+    model.unmerge_adapter()
+    assert_same(model, before)
+
+
+def test_copies_are_dropped_once_the_layer_was_unmerged_without_them():
+    model = adapted(nn.Linear(9, 7))
+    layer = model.base_model.model[0]
+    with patch_lora_merge(model, exact=True):
+        model.merge_adapter()
+        type(layer).unmerge(layer)
+        layer.base_layer.weight.data.zero_()
+        model.merge_adapter()
+        model.unmerge_adapter()
+    assert not layer.base_layer.weight.any()
 
 
 def test_exact_is_refused_after_a_merge_that_was_not():
