@@ -1,1 +1,2 @@
-target_sources(assay_python PRIVATE bindings.cpp)
+target_sources(assay_python PRIVATE attributes.cpp bindings.cpp forward_redirection.cpp modes.cpp
+                                    sharing.cpp summaries.cpp)
