@@ -3,6 +3,7 @@
 
 #include <map>
 #include <unordered_map>
+#include <unordered_set>
 #include <vector>
 
 #include "assay/lora/patch.h"
@@ -11,6 +12,11 @@
 
 namespace assay::python {
 namespace {
+
+// Several times faster than isinstance, which would ask PEFT's abstract classes.
+bool is_a(const py::handle& module, const py::object& type) {
+  return PyObject_TypeCheck(module.ptr(), reinterpret_cast<PyTypeObject*>(type.ptr()));
+}
 
 // The names that limit a merge. Having none selects every layer.
 class ParameterGroup {
@@ -101,11 +107,6 @@ class Survey {
     }
   }
 
-  // Several times faster than isinstance, which would ask these abstract classes.
-  static bool is_a(const py::handle& module, const py::object& type) {
-    return PyObject_TypeCheck(module.ptr(), reinterpret_cast<PyTypeObject*>(type.ptr()));
-  }
-
   ParameterGroup group_;
   py::object layer_type_ = import("peft.tuners.lora.layer").attr("LoraLayer");
   py::object attention_type_ = import("peft.tuners.lora.layer").attr("MultiheadAttention");
@@ -171,6 +172,38 @@ void check_all(const Survey& survey, const py::handle& tuner,
   }
 }
 
+// The layers that PEFT's own loop in a tuner's `method` would visit. That loop searches each layer
+// for Accelerate's offload hooks, which costs a fifth of a fused merge, so it is run only if
+// needed.
+class TunerLoop {
+ public:
+  TunerLoop(const Patch::Call& call, const char* method) {
+    const py::object standard = utilities_.attr("BaseTuner").attr(method);
+    needs_peft = !py::getattr(call.own, "__func__", py::none()).is(standard);
+    visit(call.self.attr("model"));
+  }
+
+  bool needs_peft;
+  std::vector<py::object> layers;
+
+ private:
+  void visit(const py::handle& module) {
+    if (needs_peft || module.is_none() || !seen_.insert(module.ptr()).second) return;
+    const py::dict attributes = module.attr(dict_);
+    // Iterating over a MultiheadAttention registers its merged weights again.
+    needs_peft = attributes.contains(hook_) || is_a(module, attention_type_);
+    if (is_a(module, layer_type_)) layers.push_back(py::reinterpret_borrow<py::object>(module));
+    const py::dict children = attributes[modules_];
+    for (const auto& child : children) visit(child.second);
+  }
+
+  py::module_ utilities_ = import("peft.tuners.tuners_utils");
+  py::object layer_type_ = utilities_.attr("BaseTunerLayer");
+  py::object attention_type_ = import("peft.tuners.lora.layer").attr("MultiheadAttention");
+  py::str dict_{"__dict__"}, hook_{"_hf_hook"}, modules_{"_modules"};
+  std::unordered_set<PyObject*> seen_;
+};
+
 Scope::Entered enter_merge(const py::object& model, const py::object& group, bool exact) {
   const auto survey = std::make_shared<const Survey>(model, group);
   Patches patches;
@@ -189,21 +222,28 @@ Scope::Entered enter_merge(const py::object& model, const py::object& group, boo
       return py::none();
     });
   }
-  const auto checked = [survey, exact](const Patch::Call& call, const py::object& names,
-                                       bool safe) {
-    check_all(*survey, call.self,
+  const auto check = [survey, exact](const py::handle& tuner, const py::object& names, bool safe) {
+    check_all(*survey, tuner,
               [&](const PeftLayer& layer) { check_merge(layer, {names, safe, exact}); });
-    return call.own(*call.args, **call.kwargs);
   };
   for (const py::handle tuner : survey->tuners) {
-    patches.add(tuner, "merge_adapter", [checked](const Patch::Call& call) {
+    patches.add(tuner, "merge_adapter", [check](const Patch::Call& call) -> py::object {
       const auto values = arguments(call, "merge_adapter", {"adapter_names", "safe_merge"});
-      return checked(call, values[0], truthy(values[1]));
+      const bool safe = truthy(values[1]);
+      check(call.self, values[0], safe);
+      const TunerLoop loop(call, "merge_adapter");
+      if (loop.needs_peft) return call.own(*call.args, **call.kwargs);
+      call.self.attr("_check_merge_allowed")();
+      for (const py::object& layer : loop.layers) {
+        layer.attr("merge")("adapter_names"_a = values[0], "safe_merge"_a = safe);
+      }
+      return py::none();
     });
-    patches.add(tuner, "merge_and_unload", [checked](const Patch::Call& call) {
+    patches.add(tuner, "merge_and_unload", [check](const Patch::Call& call) {
       const auto values =
           arguments(call, "merge_and_unload", {"progressbar", "safe_merge", "adapter_names"});
-      return checked(call, values[2], truthy(values[1]));
+      check(call.self, values[2], truthy(values[1]));
+      return call.own(*call.args, **call.kwargs);
     });
   }
   return std::move(patches).entered(model);
@@ -221,9 +261,13 @@ Scope::Entered enter_unmerge(const py::object& model, bool exact) {
     });
   }
   for (const py::handle tuner : survey->tuners) {
-    patches.add(tuner, "unmerge_adapter", [survey, exact](const Patch::Call& call) {
+    patches.add(tuner, "unmerge_adapter", [survey, exact](const Patch::Call& call) -> py::object {
+      arguments(call, "unmerge_adapter", {});
       if (exact) check_all(*survey, call.self, check_exact_unmerge);
-      return call.own(*call.args, **call.kwargs);
+      const TunerLoop loop(call, "unmerge_adapter");
+      if (loop.needs_peft) return call.own();
+      for (const py::object& layer : loop.layers) layer.attr("unmerge")();
+      return py::none();
     });
   }
   return std::move(patches).entered(model);

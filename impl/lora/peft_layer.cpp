@@ -22,7 +22,12 @@ py::str norm_key(const std::string& adapter) { return {adapter + "-weight_norm"}
 
 bool has_saved(const py::handle& module) { return module.attr("_caches").contains(kSaved); }
 
-py::module_ peft() { return import("peft.tuners.lora.layer"); }
+// Importing a loaded module again is slow next to merging a small layer.
+py::module_ peft() {
+  constexpr const char* kName = "peft.tuners.lora.layer";
+  PyObject* loaded = PyDict_GetItemString(PyImport_GetModuleDict(), kName);
+  return loaded == nullptr ? import(kName) : py::reinterpret_borrow<py::module_>(loaded);
+}
 
 py::object child(const py::handle& module, const char* name) {
   return module.attr("_modules")[name];

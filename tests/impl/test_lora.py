@@ -8,6 +8,7 @@ import weakref
 
 import pytest
 import torch
+from accelerate.hooks import attach_align_device_hook
 from peft import LoraConfig, get_peft_model
 from torch import nn
 from torch.testing import assert_close
@@ -256,6 +257,17 @@ def test_merge_and_unload_keeps_the_outputs():
         plain = model.merge_and_unload()
     assert type(plain[0]) is nn.Linear
     assert_close(plain(x), right)
+
+
+def test_base_weights_that_accelerate_offloaded_are_merged():
+    model, x = adapted(), torch.randn(3, 9)
+    right = model(x)
+    base = model.base_model.model[0].base_layer
+    attach_align_device_hook(base, "cpu", offload=True, weights_map=state(base))
+    with patch_lora_merge(model):
+        model.merge_adapter()
+    assert merged(model) == [True, True]
+    assert_close(model(x), right)
 
 
 def test_a_users_own_merge_is_called_and_kept():
