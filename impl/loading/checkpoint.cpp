@@ -193,8 +193,15 @@ Checkpoint open_checkpoint(const fs::path& folder, const std::optional<std::stri
   const CheckpointFiles files = choose_files(folder, named);
   Checkpoint checkpoint{folder, {}, {}};
   std::map<std::string, const fs::path*> found_in;
+  std::map<std::string, fs::path> unseen = files.path_of_key;
   for (const fs::path& path : files.paths) {
-    for (auto& [key, tensor] : open_file(path, checkpoint.other_keys)) {
+    const auto see = [&](const std::string& key) {
+      const auto listed = unseen.find(key);
+      if (listed != unseen.end() && listed->second == path) unseen.erase(listed);
+    };
+    std::vector<std::string> other_keys;
+    for (auto& [key, tensor] : open_file(path, other_keys)) {
+      see(key);
       if (const auto [earlier, is_new] = found_in.emplace(key, &path); !is_new) {
         const auto listed = files.path_of_key.find(key);
         if (listed == files.path_of_key.end()) {
@@ -206,6 +213,14 @@ Checkpoint open_checkpoint(const fs::path& folder, const std::optional<std::stri
       }
       checkpoint.tensors[key] = std::move(tensor);
     }
+    std::ranges::for_each(other_keys, see);
+    std::ranges::move(other_keys, std::back_inserter(checkpoint.other_keys));
+  }
+  if (!unseen.empty()) {
+    const auto& [key, path] = *unseen.begin();
+    throw CheckpointError(c10::str(
+        "WeightLoader: the index lists '", key, "' in ", path.string(), ", which lacks it",
+        unseen.size() > 1 ? c10::str("; it is wrong about ", unseen.size(), " keys in all") : ""));
   }
   return checkpoint;
 }

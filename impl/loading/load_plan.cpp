@@ -19,6 +19,7 @@ struct Source {
 };
 
 using Sources = std::vector<Source>;
+using Matches = std::unordered_map<const Weight*, Sources>;
 
 std::string keys_text(const Sources& sources) {
   std::vector<std::string> keys;
@@ -27,7 +28,19 @@ std::string keys_text(const Sources& sources) {
   return names_text(keys);
 }
 
-void check_dtype(const Weight& weight, const Source& source) {
+// A key of the same module with a name such as `weight_scale_inv`, `scale` or `weight._scale`.
+const std::string* scale_beside(const std::string& key, const std::set<std::string>& unused) {
+  const std::string module = key.substr(0, key.rfind('.') + 1);
+  for (auto other = unused.lower_bound(module); other != unused.end() && other->starts_with(module);
+       ++other) {
+    const bool is_beside =
+        other->starts_with(key) || other->find('.', module.size()) == std::string::npos;
+    if (is_beside && other->find("scale", module.size()) != std::string::npos) return &*other;
+  }
+  return nullptr;
+}
+
+void check_dtype(const Weight& weight, const Source& source, const std::set<std::string>& unused) {
   const at::ScalarType stored = source.tensor->stored.dtype;
   const at::ScalarType held = THPVariable_Unpack(weight.tensor.ptr()).scalar_type();
   if (stored == at::ScalarType::Undefined || stored == at::ScalarType::Float4_e2m1fn_x2) {
@@ -39,6 +52,16 @@ void check_dtype(const Weight& weight, const Source& source) {
       (weight.is_parameter && at::isFloatingType(stored) && at::isIntegralType(held, true))) {
     throw CheckpointError(c10::str("'", source.key, "' is ", stored, " in the checkpoint and ",
                                    held, " in the model"));
+  }
+  if (weight.is_parameter && at::isIntegralType(stored, true) && !at::isIntegralType(held, true)) {
+    throw CheckpointError(c10::str("'", source.key, "' is ", stored, " in the checkpoint and ",
+                                   held, " in the model; dequantise a quantised checkpoint first"));
+  }
+  if (!at::isFloat8Type(stored)) return;
+  if (const std::string* scale = scale_beside(source.key, unused)) {
+    throw CheckpointError(c10::str("'", source.key, "' is ", stored,
+                                   " and the model has no use for '", *scale,
+                                   "'; dequantise a quantised checkpoint first"));
   }
 }
 
@@ -133,47 +156,64 @@ std::vector<Piece> assemble(const Weight& weight, Sources sources) {
   return pieces;
 }
 
-// Comparing all of a tied pair would make every rank read both, so this takes a few stretches.
-at::Tensor sample(const CheckpointTensor& tensor) {
-  constexpr int64_t kStretches = 4, kLength = 64;
-  const int64_t elements = c10::multiply_integers(tensor.stored.shape);
-  const int64_t length = std::min(kLength, elements);
-  const at::Tensor result = at::empty({kStretches, length}, at::kComplexDouble);
-  for (int64_t index = 0; index < kStretches && length > 0; ++index) {
-    const int64_t begin = (elements - length) * index / (kStretches - 1);
-    if (tensor.mapped.defined()) {
-      result[index].copy_(tensor.mapped.reshape(-1).narrow(0, begin, length));
-    } else {
-      StoredTensor stretch = tensor.stored;
-      stretch.offset += begin * static_cast<int64_t>(at::elementSize(stretch.dtype));
-      stretch.shape = {length};
-      result[index].copy_(read_tensor(stretch));
-    }
+at::Tensor stretch_of(const CheckpointTensor& tensor, int64_t begin, int64_t length) {
+  if (tensor.mapped.defined()) {
+    return tensor.mapped.reshape(-1).narrow(0, begin, length).clone(at::MemoryFormat::Contiguous);
   }
-  return result;
+  StoredTensor stretch = tensor.stored;
+  stretch.offset += begin * static_cast<int64_t>(at::elementSize(stretch.dtype));
+  stretch.shape = {length};
+  return read_tensor(stretch);
+}
+
+// Reads both in full if they are equal: a sample would miss a head with a few retrained rows.
+bool same_values(const CheckpointTensor& a, const CheckpointTensor& b) {
+  if (a.stored.shape != b.stored.shape) return false;
+  const bool same_dtype = a.stored.dtype == b.stored.dtype;
+  if (same_dtype && a.mapped.defined() && b.mapped.defined() && a.mapped.is_set_to(b.mapped))
+    return true;
+  const auto comparable = [&](const at::Tensor& values) {
+    return same_dtype ? values.view(at::kByte) : values.to(at::kComplexDouble);
+  };
+  constexpr int64_t kLength = 1 << 20;
+  const int64_t elements = c10::multiply_integers(a.stored.shape);
+  for (int64_t begin = 0; begin < elements; begin += kLength) {
+    const int64_t length = std::min(kLength, elements - begin);
+    if (!at::equal(comparable(stretch_of(a, begin, length)),
+                   comparable(stretch_of(b, begin, length))))
+      return false;
+  }
+  return true;
 }
 
 // Of several keys for one tensor, the one for the tie's source wins, then the one spelt exactly.
-Source choose(const Weight& weight, Sources sources, LoadPlan& plan) {
+// Another that differs from it gets a weight of its own, if the tie is one that a config declares.
+void keep_one_key(ModelState& state, const Weight& weight, Matches& matched, LoadPlan& plan) {
+  Sources sources = matched.at(&weight);
   std::ranges::stable_sort(sources, {}, [&](const Source& source) {
-    return std::pair(source.match.name != weight.name(), source.key != source.match.name);
+    return std::tuple(!weight.slots.front().answers_to(source.match.name),
+                      source.match.name != weight.name(), source.key != source.match.name);
   });
-  const Source& chosen = sources.front();
+  matched[&weight] = {sources.front()};
   for (const Source& other : std::span(sources).subspan(1)) {
-    if (other.shape() == chosen.shape() &&
-        at::allclose(sample(*other.tensor), sample(*chosen.tensor), 0, 0, true)) {
-      continue;
+    // An earlier key may have untied this one's name.
+    const Source chosen = matched.at(state.find(other.match.name)).front();
+    if (same_values(*other.tensor, *chosen.tensor)) continue;
+    const std::string differ =
+        c10::str("'", chosen.key, "' and '", other.key, "' differ in the checkpoint");
+    if (const Weight* apart = state.untie(other.match.name, chosen.match.name)) {
+      matched[apart] = {other};
+      plan.warnings.push_back(differ + ", so they are not tied as the config asks");
+    } else {
+      plan.used_keys.erase(other.key);
+      plan.unexpected.push_back(other.key);
+      plan.warnings.push_back(differ +
+                              " but are one tensor in the model, so only the first is loaded");
     }
-    plan.unexpected.push_back(other.key);
-    plan.warnings.push_back(c10::str("'", chosen.key, "' and '", other.key,
-                                     "' differ in the checkpoint but are one tensor in the model, "
-                                     "so only the first is loaded"));
   }
-  return chosen;
 }
 
-std::vector<Piece> pieces_of(const Weight& weight, const Sources& sources, LoadPlan& plan) {
-  for (const Source& source : sources) check_dtype(weight, source);
+std::vector<Piece> pieces_of(const Weight& weight, const Sources& sources) {
   const py::object& converter = sources.front().match.converter;
   const auto differs = [&](const Source& source) { return !source.match.converter.is(converter); };
   if (std::ranges::any_of(sources, differs)) {
@@ -181,20 +221,18 @@ std::vector<Piece> pieces_of(const Weight& weight, const Sources& sources, LoadP
         c10::str("'", weight.name(), "' is stored in more than one form: ", keys_text(sources)));
   }
   if (converter) return assemble(weight, sources);
-  const Source chosen = choose(weight, sources, plan);
-  check_shape(weight, {chosen}, chosen.shape());
-  return {Piece{chosen.tensor, {}}};
+  check_shape(weight, sources, sources.front().shape());
+  return {Piece{sources.front().tensor, {}}};
 }
 
-std::unordered_map<const Weight*, Sources> match_keys(const KeyMatcher& matcher,
-                                                      const Checkpoint& checkpoint,
-                                                      std::vector<std::string>& unexpected) {
+Matches match_keys(const KeyMatcher& matcher, const Checkpoint& checkpoint, LoadPlan& plan,
+                   std::set<std::string>& unused) {
   std::vector<std::string> keys;
   keys.reserve(checkpoint.tensors.size());
   for (const auto& entry : checkpoint.tensors) keys.push_back(entry.first);
   std::ranges::sort(keys, natural_less);
 
-  std::unordered_map<const Weight*, Sources> matched;
+  Matches matched;
   std::vector<std::string> unused_keys, unused_names;
   for (const std::string& key : keys) {
     const Source source{key, &checkpoint.tensors.at(key), matcher.match(key)};
@@ -202,6 +240,7 @@ std::unordered_map<const Weight*, Sources> match_keys(const KeyMatcher& matcher,
     // A stale copy of a derived buffer, such as a mask for another length, is no error.
     if (weight != nullptr && (weight->is_persistent || weight->shape == source.shape())) {
       matched[weight].push_back(source);
+      plan.used_keys.insert(key);
     } else {
       unused_keys.push_back(key);
       unused_names.push_back(source.match.name);
@@ -211,21 +250,42 @@ std::unordered_map<const Weight*, Sources> match_keys(const KeyMatcher& matcher,
   const std::vector<std::string> reported = matcher.reported_unexpected(unused_names);
   const std::set<std::string> is_reported(reported.begin(), reported.end());
   for (size_t index = 0; index < unused_keys.size(); ++index) {
-    if (is_reported.contains(unused_names[index])) unexpected.push_back(unused_keys[index]);
+    if (is_reported.contains(unused_names[index])) plan.unexpected.push_back(unused_keys[index]);
   }
+  unused.insert(unused_keys.begin(), unused_keys.end());
   return matched;
 }
 
 }  // namespace
 
-LoadPlan plan_load(const ModelState& state, const Checkpoint& checkpoint) {
+LoadPlan plan_load(ModelState& state, const Checkpoint& checkpoint) {
   const KeyMatcher matcher(state);
   LoadPlan plan;
   plan.unexpected = checkpoint.other_keys;
-  const auto matched = match_keys(matcher, checkpoint, plan.unexpected);
+  std::set<std::string> unused;
+  Matches matched = match_keys(matcher, checkpoint, plan, unused);
 
   std::vector<std::string> problems;
+  std::set<const Weight*> refused;
+  // A copy, since untying adds weights.
+  for (const Weight* weight : std::vector<Weight*>(state.weights())) {
+    if (!matched.contains(weight)) continue;
+    const Sources& sources = matched.at(weight);
+    const auto converts = [](const Source& source) {
+      return static_cast<bool>(source.match.converter);
+    };
+    try {
+      for (const Source& source : sources) check_dtype(*weight, source, unused);
+      if (sources.size() > 1 && std::ranges::none_of(sources, converts))
+        keep_one_key(state, *weight, matched, plan);
+    } catch (const CheckpointError& problem) {
+      problems.push_back(std::string("\n  ") + problem.what());
+      refused.insert(weight);
+    }
+  }
+
   for (Weight* weight : state.weights()) {
+    if (refused.contains(weight)) continue;
     auto found = matched.find(weight);
     if (weight->twin != nullptr && !weight->twin->slots.empty()) {
       if (found == matched.end()) found = matched.find(weight->twin);
@@ -239,8 +299,9 @@ LoadPlan plan_load(const ModelState& state, const Checkpoint& checkpoint) {
       if (weight->is_parameter || !weight->had_values) plan.to_initialize.push_back(weight);
       continue;
     }
+    plan.found.insert(weight->name());
     try {
-      std::vector<Piece> pieces = pieces_of(*weight, found->second, plan);
+      std::vector<Piece> pieces = pieces_of(*weight, found->second);
       if (std::optional<Shard> shard = local_shard(weight->tensor, weight->name())) {
         plan.reads.push_back({weight, std::move(*shard), std::move(pieces)});
       }
@@ -258,7 +319,8 @@ LoadPlan plan_load(const ModelState& state, const Checkpoint& checkpoint) {
   if (!problems.empty()) {
     throw CheckpointError(subject + " does not fit the model:" + names_text(problems));
   }
-  plan.missing = matcher.reported_missing(plan.missing);
+  plan.absent = plan.missing;
+  plan.missing = matcher.reported_missing(plan.absent);
   return plan;
 }
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <set>
 #include <string>
 #include <vector>
 
@@ -25,13 +26,16 @@ struct PlannedWeight {
 struct LoadPlan {
   std::vector<PlannedWeight> reads;
   std::vector<Weight*> to_initialize;
-  std::vector<std::string> missing, unexpected;
+  std::vector<std::string> missing, unexpected;  // As they would be reported by this rank alone.
+  // For comparing with other ranks: the keys that are read, and whether each weight is stored.
+  std::set<std::string> used_keys, found;
+  std::vector<std::string> absent;
   std::vector<std::string> warnings;
 };
 
-// Matches keys and checks shapes and dtypes. Changes nothing, and throws CheckpointError for a
-// checkpoint that does not fit.
-LoadPlan plan_load(const ModelState& state, const Checkpoint& checkpoint);
+// Matches keys and checks shapes and dtypes. May untie weights in `state`, but leaves the model
+// alone. Throws CheckpointError for a checkpoint that does not fit.
+LoadPlan plan_load(ModelState& state, const Checkpoint& checkpoint);
 
 // Fills the planned tensors, which must have memory by now. `progress` is called with the GIL.
 void read_planned(const LoadPlan& plan, const ReadProgress& progress);

@@ -3,9 +3,11 @@
 #include <ATen/ATen.h>
 
 #include <algorithm>
+#include <functional>
 #include <unordered_set>
 
 #include "assay/kernel/huge_pages.h"
+#include "assay/loading/safetensors.h"
 
 namespace assay::python {
 namespace {
@@ -44,6 +46,12 @@ at::ScalarType target_dtype(const Weight& weight, at::ScalarType current, at::Sc
   return !weight.is_persistent && at::elementSize(asked) < sizeof(float) ? current : asked;
 }
 
+at::TensorOptions target_options(const Weight& weight, at::Device device, at::ScalarType dtype) {
+  const at::ScalarType current = THPVariable_Unpack(weight.tensor.ptr()).scalar_type();
+  return at::device(fsdp_flag(weight, "offload_to_cpu") ? at::Device(at::kCPU) : device)
+      .dtype(target_dtype(weight, current, dtype));
+}
+
 py::object dtensor_like(const py::object& old, const at::Tensor& local) {
   py::object spec = old.attr("_spec");
   const py::object wrapped = py::cast(local);
@@ -54,6 +62,15 @@ py::object dtensor_like(const py::object& old, const at::Tensor& local) {
   return py::type::of(old)(wrapped, spec, "requires_grad"_a = old.attr("requires_grad"));
 }
 
+// A tensor of the same class and attributes, over other memory.
+py::object tensor_like(const py::object& old, const at::Tensor& local) {
+  py::object fresh = is_dtensor(old) ? dtensor_like(old, local)
+                                     : import("torch").attr("Tensor").attr("_make_subclass")(
+                                           py::type::of(old), local, old.attr("requires_grad"));
+  fresh.attr("__dict__").attr("update")(old.attr("__dict__"));
+  return fresh;
+}
+
 // Keeps the Python object where Torch allows it, since an optimizer may already hold it.
 void replace_memory(Weight& weight, const at::Tensor& local) {
   const py::object old = weight.tensor;
@@ -62,18 +79,13 @@ void replace_memory(Weight& weight, const at::Tensor& local) {
     old.attr("data") = local;
     return;
   }
-  const py::module_ torch = import("torch");
-  const py::object fresh = weight.is_dtensor
-                               ? dtensor_like(old, local)
-                               : torch.attr("Tensor").attr("_make_subclass")(
-                                     py::type::of(old), local, old.attr("requires_grad"));
-  fresh.attr("__dict__").attr("update")(old.attr("__dict__"));
+  const py::object fresh = tensor_like(old, local);
   if (!weight.is_parameter) {
     weight.tensor = fresh;
     return;
   }
   try {
-    torch.attr("utils").attr("swap_tensors")(old, fresh);
+    import("torch.utils").attr("swap_tensors")(old, fresh);
   } catch (const py::error_already_set& error) {
     // It refuses, before any change, a tensor that has a weak reference or a view.
     if (!error.matches(PyExc_RuntimeError)) throw;
@@ -107,9 +119,10 @@ ModelState::ModelState(const py::object& model, Ties ties) {
     raise(PyExc_TypeError,
           c10::str("WeightLoader: needs an nn.Module, got ", Py_TYPE(model.ptr())->tp_name));
   }
-  data_parallel_types_ =
-      py::make_tuple(nn.attr("parallel").attr("DistributedDataParallel"), nn.attr("DataParallel"));
-  survey(model, "", "", -1);
+  ddp_type_ = nn.attr("parallel").attr("DistributedDataParallel");
+  data_parallel_types_ = py::make_tuple(ddp_type_, nn.attr("DataParallel"));
+  survey(model, "", "", -1, "");
+  add_base_layer_aliases();
   for (const ModuleNode& node : nodes_) {
     if (!class_has(node.module, "_get_fsdp_state")) continue;
     for (const py::object& fsdp_param : fsdp_params_of(node.module)) {
@@ -128,9 +141,13 @@ ModelState::ModelState(const py::object& model, Ties ties) {
 }
 
 void ModelState::survey(const py::object& module, const std::string& prefix,
-                        const std::string& full_prefix, int64_t parent) {
+                        const std::string& full_prefix, int64_t parent,
+                        const std::string& own_name) {
   const int64_t node = std::ssize(nodes_);
-  nodes_.push_back({module, prefix, parent});
+  const bool is_data_parallel = py::isinstance(module, data_parallel_types_);
+  const bool under_ddp = (parent >= 0 && nodes_[parent].under_ddp) ||
+                         (is_data_parallel && py::isinstance(module, ddp_type_));
+  nodes_.push_back({module, prefix, parent, own_name, under_ddp});
   if (prefix.empty()) root_ = node;
   if (class_has(module, "_get_fsdp_state")) module.attr("reshard")();
 
@@ -155,28 +172,51 @@ void ModelState::survey(const py::object& module, const std::string& prefix,
       weight->is_parameter |= is_parameter;
       weight->is_persistent |= is_persistent;
       const std::string last = py::str(attribute);
-      weight->slots.push_back({node, registry, attribute, prefix + last});
+      weight->slots.push_back({node, registry, attribute, prefix + last, {}, false});
       by_name_[prefix + last] = weight;
-      by_name_.emplace(full_prefix + last, weight);
+      if (by_name_.emplace(full_prefix + last, weight).second) {
+        weight->slots.back().aliases.push_back(full_prefix + last);
+      }
     }
   }
 
-  const bool is_data_parallel = py::isinstance(module, data_parallel_types_);
   spans_ranks_ |= is_data_parallel;
   for (const py::handle item : module.attr("_modules").attr("items")()) {
     const auto [name, child] = item.cast<std::pair<std::string, py::object>>();
     if (child.is_none()) continue;
     const bool wrapped = is_wrapper_name(name) || (is_data_parallel && name == "module");
-    survey(child, wrapped ? prefix : prefix + name + ".", full_prefix + name + ".", node);
+    survey(child, wrapped ? prefix : prefix + name + ".", full_prefix + name + ".", node, name);
+  }
+}
+
+// An adapter moves the layer that it wraps to `base_layer`, which the base checkpoint knows nothing
+// of.
+void ModelState::add_base_layer_aliases() {
+  constexpr std::string_view kPart = ".base_layer";
+  for (const auto& weight : owned_) {
+    for (Slot& slot : weight->slots) {
+      std::string alias = slot.name;
+      for (size_t at = 0; (at = alias.find(".base_layer.", at)) != std::string::npos;) {
+        alias.erase(at, kPart.size());
+      }
+      if (by_name_.emplace(alias, weight.get()).second) slot.aliases.push_back(alias);
+    }
   }
 }
 
 void ModelState::add_declared_ties() {
+  const auto tie_end = [&](const std::string& name) {
+    Weight* weight = find(name);
+    if (weight != nullptr) {
+      for (Slot& slot : weight->slots) slot.in_declared_tie |= slot.answers_to(name);
+    }
+    return weight;
+  };
   for (const ModuleNode& node : nodes_) {
     if (!class_has(node.module, "get_expanded_tied_weights_keys")) continue;
     const py::object declared = node.module.attr("get_expanded_tied_weights_keys")();
     for (const auto& [target, source] : declared.cast<std::map<std::string, std::string>>()) {
-      declare_tie(find(node.prefix + target), find(node.prefix + source));
+      declare_tie(tie_end(node.prefix + target), tie_end(node.prefix + source));
     }
   }
 
@@ -189,9 +229,15 @@ void ModelState::add_declared_ties() {
   }
   const auto embedding = [&](const char* getter) -> Weight* {
     if (!py::hasattr(model, getter)) return nullptr;
-    const py::object tensor = py::getattr(model.attr(getter)(), "weight", py::none());
-    const auto found = by_tensor_.find(tensor.ptr());
-    return found == by_tensor_.end() ? nullptr : found->second;
+    const py::object module = model.attr(getter)();
+    const auto found = by_tensor_.find(py::getattr(module, "weight", py::none()).ptr());
+    if (found == by_tensor_.end()) return nullptr;
+    for (Slot& slot : found->second->slots) {
+      for (int64_t node = slot.node; node >= 0; node = nodes_[node].parent) {
+        slot.in_declared_tie |= nodes_[node].module.is(module);
+      }
+    }
+    return found->second;
   };
   declare_tie(embedding("get_output_embeddings"), embedding("get_input_embeddings"));
 }
@@ -218,29 +264,123 @@ Weight* ModelState::find(const std::string& name) const {
   return weight;
 }
 
+Weight* ModelState::untie(const std::string& name, const std::string& other) {
+  Weight& tied = *find(name);
+  const auto slot_named = [&](const std::string& wanted) {
+    return *std::ranges::find_if(tied.slots,
+                                 [&](const Slot& slot) { return slot.answers_to(wanted); });
+  };
+  const Slot leaving = slot_named(name), staying = slot_named(other);
+  // A module that has two names is still one place.
+  const auto leaves = [&](const Slot& slot) {
+    return slot.registry.is(leaving.registry) && slot.attribute.equal(leaving.attribute);
+  };
+  if (!leaving.in_declared_tie || !staying.in_declared_tie || leaves(staying)) return nullptr;
+
+  const py::object held = leaving.held();
+  const auto shares = [&](const Slot& slot) { return !leaves(slot) && slot.held().is(held); };
+  const bool is_shared = std::ranges::any_of(tied.slots, shares);
+  const bool under_ddp = tied.is_parameter && nodes_[leaving.node].under_ddp;
+  if (is_shared && (under_ddp || !tied.fsdp_params.empty())) {
+    throw CheckpointError(c10::str("'", other, "' and '", name, "' differ in the checkpoint, but ",
+                                   under_ddp ? "DDP" : "FSDP",
+                                   " already holds them as one parameter; give '", name,
+                                   "' its own Parameter before wrapping"));
+  }
+
+  Weight& apart = *owned_.emplace_back(std::make_unique<Weight>(tied));
+  weights_.push_back(&apart);
+  // A copy that shares memory is given its own in `materialize`.
+  apart.tensor = is_shared ? tensor_like(held, local_tensor(held)) : held;
+  apart.twin = nullptr;
+  std::erase_if(apart.slots, std::not_fn(leaves));
+  std::erase_if(tied.slots, leaves);
+  tied.tensor = tied.slots.front().held();
+  for (Weight* weight : {&tied, &apart}) {
+    weight->had_values = !local_tensor(weight->tensor).is_meta();
+    std::erase_if(weight->fsdp_params, [&](const py::object& fsdp_param) {
+      const py::object info = fsdp_param.attr("_module_info");
+      return held.is(py::object(info.attr("module").attr(info.attr("param_name")))) !=
+             (weight == &apart);
+    });
+  }
+  for (const Slot& slot : apart.slots) {
+    by_name_[slot.name] = &apart;
+    for (const std::string& alias : slot.aliases) by_name_[alias] = &apart;
+    untied_names_.push_back(slot.name);
+  }
+  return &apart;
+}
+
+void ModelState::check_wrappers(at::Device device, at::ScalarType dtype) const {
+  for (const Weight* weight : weights_) {
+    // DDP hooks each trained parameter's gradient accumulator, which a new dtype or device
+    // replaces.
+    bool reduced_by_ddp = false;
+    for (const Slot& slot : weight->slots) {
+      if (!nodes_[slot.node].under_ddp || !truthy(slot.held().attr("requires_grad"))) continue;
+      reduced_by_ddp = true;
+      if (slot.held().is(weight->tensor)) continue;
+      raise(PyExc_ValueError,
+            c10::str("WeightLoader: cannot tie '", slot.name, "' to '", weight->name(),
+                     "' under DistributedDataParallel; load before wrapping"));
+    }
+    // FSDP records the dtype, and sizes its buffers, on first use.
+    const bool fsdp_has_run =
+        !weight->fsdp_params.empty() && py::hasattr(weight->fsdp_params.front(), "orig_dtype");
+    if (!reduced_by_ddp && !fsdp_has_run) continue;
+
+    const at::Tensor old = local_tensor(weight->tensor);
+    const at::TensorOptions options = target_options(*weight, device, dtype);
+    const bool moves = old.device() != options.device();
+    if (!moves && old.dtype() == options.dtype()) continue;
+    const std::string keyword = moves
+                                    ? "device='" + old.device().str() + "'"
+                                    : "dtype=" + std::string(py::str(weight->tensor.attr("dtype")));
+    raise(PyExc_ValueError,
+          c10::str("WeightLoader: cannot change the ", moves ? "device" : "dtype", " of '",
+                   weight->name(), "' ",
+                   reduced_by_ddp ? "under DistributedDataParallel; load before wrapping"
+                                  : "once FSDP has run; load before the first forward pass",
+                   ", or pass ", keyword));
+  }
+}
+
 void ModelState::materialize(at::Device device, at::ScalarType dtype) const {
   std::unordered_set<const void*> reused;
   for (Weight* weight : weights_) {
     at::Tensor old = local_tensor(weight->tensor);
-    const at::TensorOptions options =
-        at::device(fsdp_flag(*weight, "offload_to_cpu") ? at::Device(at::kCPU) : device)
-            .dtype(target_dtype(*weight, old.scalar_type(), dtype));
+    const at::TensorOptions options = target_options(*weight, device, dtype);
+    // Such as channels_last. FSDP needs its shards contiguous.
+    const bool keeps_strides = weight->fsdp_params.empty() && old.layout() == at::kStrided &&
+                               old.is_non_overlapping_and_dense();
     const int64_t elements = old.numel();
     const int64_t padded = padded_elements(*weight, old);
     if (old.layout() != at::kStrided) {
       if (!old.is_meta()) replace_memory(*weight, old.to(options.layout(old.layout())));
     } else if (old.device() != options.device() || old.dtype() != options.dtype() ||
-               !has_room(old, padded) || !reused.insert(old.const_data_ptr()).second) {
+               !(has_room(old, padded) || (keeps_strides && !old.is_contiguous())) ||
+               !reused.insert(old.const_data_ptr()).second) {
       const at::Tensor flat =
           at::empty({padded}, options.pinned_memory(fsdp_flag(*weight, "pin_memory")));
       if (flat.is_cpu()) prefer_huge_pages(flat.data_ptr(), flat.nbytes());
       if (padded > elements) flat.narrow(0, elements, padded - elements).zero_();
-      const at::Tensor local = flat.narrow(0, 0, elements).view(old.sizes()).variable_data();
+      const at::Tensor local = (keeps_strides ? flat.as_strided(old.sizes(), old.strides())
+                                              : flat.narrow(0, 0, elements).view(old.sizes()))
+                                   .variable_data();
       if (!old.is_meta()) local.copy_(old);
       old.reset();
       replace_memory(*weight, local);
     }
     install(*weight);
+  }
+  // transformers' record of the ties that were made.
+  for (const std::string& name : untied_names_) {
+    for (const ModuleNode& node : nodes_) {
+      if (!name.starts_with(node.prefix)) continue;
+      const py::object record = node.module.attr("__dict__").attr("get")("all_tied_weights_keys");
+      if (!record.is_none()) record.attr("pop")(name.substr(node.prefix.size()), py::none());
+    }
   }
 }
 

@@ -2,6 +2,7 @@
 
 #include <torch/csrc/autograd/python_variable.h>
 
+#include <algorithm>
 #include <optional>
 #include <string>
 #include <unordered_map>
@@ -17,6 +18,8 @@ struct ModuleNode {
   py::object module;
   std::string prefix;  // Empty or ending in a dot, and without wrappers' names.
   int64_t parent = -1;
+  std::string name;  // Among its parent's children.
+  bool under_ddp = false;
 };
 
 // One place where a tensor is registered.
@@ -24,7 +27,15 @@ struct Slot {
   int64_t node = 0;
   py::object registry;  // The module's `_parameters` or `_buffers`.
   py::object attribute;
-  std::string name;  // As a checkpoint spells it.
+  std::string name;                  // As a checkpoint spells it.
+  std::vector<std::string> aliases;  // With wrappers' names, or without LoRA's `base_layer`.
+  bool in_declared_tie = false;
+
+  bool answers_to(const std::string& other) const {
+    return other == name || std::ranges::find(aliases, other) != aliases.end();
+  }
+  // What the module holds there now, or None.
+  py::object held() const { return registry.attr("get")(attribute); }
 };
 
 // A parameter or buffer, once however many names it has.
@@ -63,13 +74,22 @@ class ModelState {
   // By any of its names, with or without wrappers' names. Null if there is none.
   Weight* find(const std::string& name) const;
 
+  // Makes `name` a weight of its own, apart from `other`, or returns null if the two are not ends
+  // of a declared tie. The model changes only in `materialize`. Throws CheckpointError if FSDP or
+  // DDP already holds the two as one parameter.
+  Weight* untie(const std::string& name, const std::string& other);
+
+  // Raises ValueError if `materialize` would break a DDP or FSDP wrapper.
+  void check_wrappers(at::Device device, at::ScalarType dtype) const;
+
   // Gives each tensor memory on `device` and makes the ties. Memory that already fits is reused,
   // and otherwise values are carried over.
   void materialize(at::Device device, at::ScalarType dtype) const;
 
  private:
   void survey(const py::object& module, const std::string& prefix, const std::string& full_prefix,
-              int64_t parent);
+              int64_t parent, const std::string& own_name);
+  void add_base_layer_aliases();
   void add_declared_ties();
   void declare_tie(Weight* target, Weight* source);
 
@@ -78,7 +98,8 @@ class ModelState {
   std::vector<Weight*> weights_;
   std::unordered_map<std::string, Weight*> by_name_;
   std::unordered_map<PyObject*, Weight*> by_tensor_;
-  py::object data_parallel_types_;
+  std::vector<std::string> untied_names_;
+  py::object ddp_type_, data_parallel_types_;
   size_t root_ = 0;
   bool spans_ranks_ = false;
 };

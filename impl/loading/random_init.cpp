@@ -15,8 +15,9 @@ namespace {
 // the stand-ins in use are alive at a time.
 class StandIns {
  public:
-  explicit StandIns(const ModelState& state) {
+  explicit StandIns(const ModelState& state) : nodes_(state.nodes()), slots_at_(nodes_.size()) {
     for (Weight* weight : state.weights()) {
+      for (const Slot& slot : weight->slots) slots_at_[slot.node].emplace_back(weight, &slot);
       by_tensor_[weight->tensor.ptr()] = weight;
       keep_alive_.append(weight->tensor);
     }
@@ -34,6 +35,7 @@ class StandIns {
 
   std::unordered_set<const Weight*> wanted;
   std::unordered_set<const Weight*> unset;  // Wanted, and not yet given values in full.
+  bool restores_modules = false;            // Set when the modules hold loaded values.
 
   // A tied tensor takes values from its source alone, so `node` is the module being initialised.
   void run(int64_t node, const std::function<void()>& initializer) {
@@ -45,14 +47,52 @@ class StandIns {
       initializer();
     } catch (...) {
       exit(py::none(), py::none(), py::none());
+      put_back(node);
       throw;
     }
     exit(py::none(), py::none(), py::none());
+    const Assigned assigned = put_back(node);
     for (const auto& [weight, stand_in] : live_) keep(*weight, local_tensor(stand_in));
     live_.clear();
+    for (const auto& [weight, tensor] : assigned) {
+      const at::Tensor whole =
+          local_tensor(is_dtensor(tensor) ? tensor.attr("full_tensor")() : tensor);
+      if (!whole.is_meta()) keep(*weight, whole);
+    }
   }
 
  private:
+  using Assigned = std::vector<std::pair<const Weight*, py::object>>;
+
+  // An initialiser may assign a new Parameter rather than write to the old one, which would lose
+  // loaded values, ties and sharding. This undoes that at and below `top`, and returns the new
+  // tensors of the wanted weights.
+  Assigned put_back(int64_t top) {
+    Assigned assigned;
+    const int64_t first = std::max<int64_t>(top, 0);
+    for (int64_t index = first; index < std::ssize(nodes_); ++index) {
+      const ModuleNode& node = nodes_[index];
+      if (index > first && node.parent < first) break;
+      if (index > first && restores_modules) {
+        nodes_[node.parent].module.attr("_modules")[py::str(node.name)] = node.module;
+      }
+      for (const auto& [weight, slot] : slots_at_[index]) {
+        const py::object held = slot->held();
+        if (held.is(weight->tensor) || given_up_.contains(slot)) continue;
+        if (wanted.contains(weight)) {
+          // It was removed, or tied to another of the model's tensors.
+          if (held.is_none() || by_tensor_.contains(held.ptr())) {
+            given_up_.insert(slot);
+            continue;
+          }
+          assigned.emplace_back(weight, held);
+        }
+        slot->registry[slot->attribute] = weight->tensor;
+      }
+    }
+    return assigned;
+  }
+
   py::object call(const py::object& function, const py::object& args, const py::object& kwargs) {
     if (reads_metadata(function)) return function(*args);
     const py::object positional = substitute(args);
@@ -131,6 +171,9 @@ class StandIns {
     return true;
   }
 
+  const std::vector<ModuleNode>& nodes_;
+  std::vector<std::vector<std::pair<const Weight*, const Slot*>>> slots_at_;
+  std::unordered_set<const Slot*> given_up_;
   std::unordered_map<PyObject*, Weight*> by_tensor_;
   py::list keep_alive_;
   std::unordered_map<const Weight*, py::object> live_;
@@ -177,6 +220,20 @@ bool accepts(const py::object& function, const py::tuple& args) {
   }
 }
 
+// PEFT's convention. It follows the model's own, which takes an adapter for an ordinary Linear.
+void run_reset_lora(const ModelState& state, const std::vector<bool>& visited,
+                    StandIns& stand_ins) {
+  for (int64_t node = 0; node < std::ssize(visited); ++node) {
+    const py::object& module = state.nodes()[node].module;
+    if (!visited[node] || !class_has(module, "reset_lora_parameters")) continue;
+    const py::object ranks = py::getattr(module, "r", py::none());
+    if (!py::isinstance<py::dict>(ranks)) continue;
+    for (const py::handle adapter : ranks) {
+      stand_ins.run(node, [&] { module.attr("reset_lora_parameters")(adapter, true); });
+    }
+  }
+}
+
 // transformers' convention: the nearest `_init_weights(module)` at or above each module.
 void run_init_weights(const ModelState& state, const std::vector<bool>& visited,
                       StandIns& stand_ins) {
@@ -199,6 +256,7 @@ void run_init_weights(const ModelState& state, const std::vector<bool>& visited,
     if (class_has(owner, "_initialize_weights"))
       nodes[node].module.attr("_is_hf_initialized") = true;
   }
+  run_reset_lora(state, visited, stand_ins);
 }
 
 // Torch's convention, for what is still unset.
@@ -215,7 +273,8 @@ void run_reset_parameters(const ModelState& state, StandIns& stand_ins) {
   }
 }
 
-void set_defaults(const ModelState& state, StandIns& stand_ins) {
+std::vector<std::string> set_defaults(const ModelState& state, StandIns& stand_ins) {
+  stand_ins.run(-1, [] {});  // An initialiser may have assigned outside its own module.
   stand_ins.wanted = stand_ins.unset;
   std::vector<std::string> kept, guessed;
   for (const Weight* weight : state.weights()) {
@@ -235,11 +294,11 @@ void set_defaults(const ModelState& state, StandIns& stand_ins) {
     });
   }
   const std::string subject = "WeightLoader: the model has no initialiser for these, ";
-  if (!kept.empty())
-    log_loading("warning", subject + "which keep their values: " + names_text(kept));
-  if (!guessed.empty()) {
-    log_loading("warning", subject + "which get default values: " + names_text(guessed));
-  }
+  std::vector<std::string> warnings;
+  if (!kept.empty()) warnings.push_back(subject + "which keep their values: " + names_text(kept));
+  if (!guessed.empty())
+    warnings.push_back(subject + "which get default values: " + names_text(guessed));
+  return warnings;
 }
 
 void want(Weight& weight, bool is_unset, StandIns& stand_ins) {
@@ -291,16 +350,18 @@ SharedRandomState::~SharedRandomState() {
   }
 }
 
-void initialize_weights(const ModelState& state, const std::vector<Weight*>& wanted) {
-  if (wanted.empty()) return;
+std::vector<std::string> initialize_weights(const ModelState& state,
+                                            const std::vector<Weight*>& wanted) {
+  if (wanted.empty()) return {};
   StandIns stand_ins(state);
+  stand_ins.restores_modules = true;
   for (Weight* weight : wanted) want(*weight, true, stand_ins);
   run_init_weights(state, above_unset(state, stand_ins), stand_ins);
   run_reset_parameters(state, stand_ins);
-  set_defaults(state, stand_ins);
+  return set_defaults(state, stand_ins);
 }
 
-void initialize_model(const ModelState& state) {
+std::vector<std::string> initialize_model(const ModelState& state) {
   StandIns stand_ins(state);
   for (Weight* weight : state.weights()) {
     want(*weight, weight->is_parameter || !weight->had_values, stand_ins);
@@ -315,7 +376,7 @@ void initialize_model(const ModelState& state) {
     stand_ins.run(-1, [&] { custom(); });
   }
   run_reset_parameters(state, stand_ins);
-  set_defaults(state, stand_ins);
+  return set_defaults(state, stand_ins);
 }
 
 }  // namespace assay::python

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <string>
 #include <vector>
 
 #include "assay/loading/model_state.h"
@@ -20,10 +21,12 @@ class SharedRandomState {
   std::vector<std::pair<py::object, py::object>> own_states_;  // A setter, and its argument.
 };
 
-// Initialises these tensors, which must have memory, and changes no other.
-void initialize_weights(const ModelState& state, const std::vector<Weight*>& wanted);
+// Initialises these tensors, which must have memory, and changes no other. Returns warnings.
+std::vector<std::string> initialize_weights(const ModelState& state,
+                                            const std::vector<Weight*>& wanted);
 
-// Initialises every parameter. A buffer keeps its values unless an initialiser sets it.
-void initialize_model(const ModelState& state);
+// Initialises every parameter. A buffer keeps its values unless an initialiser sets it. Returns
+// warnings.
+std::vector<std::string> initialize_model(const ModelState& state);
 
 }  // namespace assay::python

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <chrono>
+#include <map>
 #include <set>
 
 #include "assay/loading/load_plan.h"
@@ -14,9 +15,39 @@ namespace assay::python {
 namespace {
 
 using Ties = ModelState::Ties;
+using Lines = std::vector<std::string>;
 
 // Never released: the interpreter is gone by the time statics are destroyed.
 py::handle checkpoint_error;
+
+// Every rank's value, in the order of the ranks.
+template <typename Value>
+std::vector<Value> from_all_ranks(const Value& mine) {
+  const int ranks = world_size(default_group());
+  if (ranks == 1) return {mine};
+  const py::list all = py::list(py::make_tuple(py::none())) * py::int_(ranks);
+  import("torch.distributed").attr("all_gather_object")(all, mine);
+  return all.cast<std::vector<Value>>();
+}
+
+// Lines in the order in which they first came, once each.
+struct Union {
+  Lines lines;
+  std::set<std::string> seen;
+
+  void add(const Lines& more) {
+    for (const std::string& line : more) {
+      if (seen.insert(line).second) lines.push_back(line);
+    }
+  }
+};
+
+// Rank 0 logs for all, since pipeline stages have different things to say.
+void warn_for_all_ranks(const Lines& mine) {
+  Union warnings;
+  for (const Lines& lines : from_all_ranks(mine)) warnings.add(lines);
+  for (const std::string& line : warnings.lines) log_loading("warning", line);
+}
 
 // Runs a step on each rank. If it fails on any, it raises on all, so that none is left waiting.
 void on_all_ranks(const std::function<void()>& step) {
@@ -40,8 +71,7 @@ void on_all_ranks(const std::function<void()>& step) {
     const bool exact = error.matches(types[type]);
     report = py::make_tuple(type, exact ? py::str(error.value()) : py::repr(error.value()));
   }
-  const py::list reports = py::list(py::make_tuple(py::none())) * py::int_(ranks);
-  import("torch.distributed").attr("all_gather_object")(reports, report);
+  const std::vector<py::object> reports = from_all_ranks(report);
 
   const auto message = [&](int rank) {
     return std::string(py::str("{} (found by rank {})").format(reports[rank][py::int_(1)], rank));
@@ -128,18 +158,49 @@ std::optional<std::string> file_named_by_config(const ModelState& state) {
   return name.cast<std::string>();
 }
 
+// A collective. Ranks may hold different parts of the model, so a key is missing if any rank misses
+// it, and unexpected only if none uses it.
 void report_keys(const LoadPlan& plan, const Checkpoint& checkpoint, bool strict) {
-  std::vector<std::string> lines;
-  if (!plan.missing.empty()) lines.push_back("missing keys: " + names_text(plan.missing));
-  if (!plan.unexpected.empty()) lines.push_back("unexpected keys: " + names_text(plan.unexpected));
-  const std::string subject = "WeightLoader: the checkpoint in " + checkpoint.folder.string();
-  if (strict && !lines.empty()) {
-    throw CheckpointError(subject + " must match the model under strict=True, but has " +
-                          c10::Join("; ", lines));
+  Union missing, unexpected, warnings;
+  std::map<std::string, size_t> absent_on;
+  const auto all =
+      from_all_ranks(std::vector<Lines>{plan.absent, plan.missing, plan.unexpected, plan.warnings});
+  for (size_t rank = 0; rank < all.size(); ++rank) {
+    for (const std::string& name : all[rank][0]) absent_on.emplace(name, rank);
+    missing.add(all[rank][1]);
+    unexpected.add(all[rank][2]);
+    warnings.add(all[rank][3]);
   }
-  if (!plan.missing.empty()) lines.front() += ". Missing parameters are initialised at random";
+  const std::string subject = "WeightLoader: the checkpoint in " + checkpoint.folder.string();
+  Lines lines;
+  if (!absent_on.empty() || !unexpected.lines.empty()) {
+    Lines used_here = unexpected.lines;
+    std::erase_if(used_here, [&](const std::string& key) { return !plan.used_keys.contains(key); });
+    Union used;
+    for (const Lines& keys : from_all_ranks(used_here)) used.add(keys);
+    std::erase_if(unexpected.lines,
+                  [&](const std::string& key) { return used.seen.contains(key); });
+
+    if (!missing.lines.empty()) lines.push_back("missing keys: " + names_text(missing.lines));
+    if (!unexpected.lines.empty())
+      lines.push_back("unexpected keys: " + names_text(unexpected.lines));
+    on_all_ranks([&] {
+      for (const auto& [name, rank] : absent_on) {
+        if (!plan.found.contains(name)) continue;
+        throw CheckpointError(
+            c10::str(subject, " has '", name, "', but the one that rank ", rank,
+                     " sees does not; ranks that hold the same weight need the same checkpoint"));
+      }
+    });
+    on_all_ranks([&] {
+      if (!strict || lines.empty()) return;
+      throw CheckpointError(subject + " must match the model under strict=True, but has " +
+                            c10::Join("; ", lines));
+    });
+  }
+  if (!missing.lines.empty()) lines.front() += ". Missing parameters are initialised at random";
   for (const std::string& line : lines) log_loading("warning", c10::str(subject, " has ", line));
-  for (const std::string& line : plan.warnings) log_loading("warning", "WeightLoader: " + line);
+  for (const std::string& line : warnings.lines) log_loading("warning", "WeightLoader: " + line);
 }
 
 void load_pretrained(const py::object& model, const py::object& weights_path,
@@ -147,7 +208,7 @@ void load_pretrained(const py::object& model, const py::object& weights_path,
                      const py::object& progress_choice) {
   const at::ScalarType scalar_type = resolve_dtype(dtype);
   Progress progress(progress_choice);
-  const ModelState state(model, Ties::kAlsoDeclared);
+  ModelState state(model, Ties::kAlsoDeclared);
   at::Device target = at::kCPU;
   Checkpoint checkpoint;
   LoadPlan plan;
@@ -155,8 +216,9 @@ void load_pretrained(const py::object& model, const py::object& weights_path,
     target = resolve_device(device, state);
     checkpoint = open_checkpoint(to_path(weights_path), file_named_by_config(state));
     plan = plan_load(state, checkpoint);
-    report_keys(plan, checkpoint, strict);
+    state.check_wrappers(target, scalar_type);
   });
+  report_keys(plan, checkpoint, strict);
   log_loading("info", "Loading pretrained weights from " + checkpoint.folder.string());
   on_all_ranks([&] {
     state.materialize(target, scalar_type);
@@ -164,7 +226,9 @@ void load_pretrained(const py::object& model, const py::object& weights_path,
   });
   // Every rank takes part, since pipeline stages differ in what they miss.
   const SharedRandomState shared(state);
-  on_all_ranks([&] { initialize_weights(state, plan.to_initialize); });
+  Lines warnings;
+  on_all_ranks([&] { warnings = initialize_weights(state, plan.to_initialize); });
+  warn_for_all_ranks(warnings);
 }
 
 // A model that one rank holds alone may be initialised by that rank alone.
@@ -172,18 +236,31 @@ void on_its_ranks(const ModelState& state, const std::function<void()>& step) {
   state.spans_ranks() ? on_all_ranks(step) : step();
 }
 
-void with_shared_randomness(const ModelState& state, const std::function<void()>& step) {
-  std::optional<SharedRandomState> shared;
-  if (state.spans_ranks()) shared.emplace(state);
-  on_its_ranks(state, step);
+// `step` returns warnings.
+void with_shared_randomness(const ModelState& state, const std::function<Lines()>& step) {
+  if (!state.spans_ranks()) {
+    // Rank 0 may not be taking part, so this rank speaks for itself.
+    const py::object logger = import("logging").attr("getLogger")("torch_assay.loading");
+    for (const std::string& line : step()) logger.attr("warning")("%s", line);
+    return;
+  }
+  const SharedRandomState shared(state);
+  Lines warnings;
+  on_all_ranks([&] { warnings = step(); });
+  warn_for_all_ranks(warnings);
 }
 
 void init_random(const py::object& model, const py::object& device, const py::object& dtype) {
   const at::ScalarType scalar_type = resolve_dtype(dtype);
   const ModelState state(model, Ties::kAlsoDeclared);
   log_loading("info", "Initializing random weights");
-  on_its_ranks(state, [&] { state.materialize(resolve_device(device, state), scalar_type); });
-  with_shared_randomness(state, [&] { initialize_model(state); });
+  at::Device target = at::kCPU;
+  on_its_ranks(state, [&] {
+    target = resolve_device(device, state);
+    state.check_wrappers(target, scalar_type);
+  });
+  on_its_ranks(state, [&] { state.materialize(target, scalar_type); });
+  with_shared_randomness(state, [&] { return initialize_model(state); });
 }
 
 void load(const py::object& model, const py::object& weights_path, const py::object& device,
@@ -271,7 +348,7 @@ void init_parameter(const py::object& model, const py::str& name) {
   require_memory(tensor, name);
   std::vector<Weight*> wanted = state.weights();
   std::erase_if(wanted, [&](const Weight* weight) { return !weight->tensor.is(tensor); });
-  with_shared_randomness(state, [&] { initialize_weights(state, wanted); });
+  with_shared_randomness(state, [&] { return initialize_weights(state, wanted); });
 }
 
 void post_process(const py::object& model, const py::object& buffer_dict,
@@ -313,10 +390,14 @@ void post_process(const py::object& model, const py::object& buffer_dict,
     }
     install(*weight);
   }
-  if (!names.empty()) {
-    log_loading("warning", "WeightLoader: initialising missing parameters: " + names_text(names));
-  }
-  with_shared_randomness(state, [&] { initialize_weights(state, missing); });
+  with_shared_randomness(state, [&] {
+    Lines warnings = initialize_weights(state, missing);
+    if (!names.empty()) {
+      warnings.insert(warnings.begin(),
+                      "WeightLoader: initialising missing parameters: " + names_text(names));
+    }
+    return warnings;
+  });
 }
 
 // OSError picks its subclass, such as FileNotFoundError, from the error number.

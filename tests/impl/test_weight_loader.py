@@ -1,6 +1,8 @@
 """What the catalog cannot show of WeightLoader: messages, logging, progress, and training after."""
 
 import inspect
+import json
+import logging.handlers
 import os
 import subprocess
 import sys
@@ -10,11 +12,15 @@ from types import SimpleNamespace
 import pytest
 import torch
 import torch.distributed as dist
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 from torch import nn
+from torch.nn.parallel import DistributedDataParallel
 from torch.testing import assert_close
 
 from torch_assay import WeightLoader
+
+FLOAT8 = torch.ones(4, 4).to(torch.float8_e4m3fn)
+OWN_HEAD = {"head.weight": torch.ones(7, 4)}
 
 
 class Tied(nn.Module):
@@ -42,6 +48,11 @@ class Tied(nn.Module):
 def empty():
     with torch.device("meta"):
         return Tied()
+
+
+def tie(model):
+    model.head.weight = model.embed.weight
+    return model
 
 
 def stored(**changes):
@@ -95,6 +106,11 @@ def test_missing_and_unexpected_keys_are_logged_or_under_strict_refused(write, c
             r"(?s)'mix.bias' has shape \(4,\) in the model and \(3,\).*'gain.bias'",
         ),
         (stored(**{"mix.bias": torch.ones(4, dtype=torch.complex64)}), "'mix.bias' is Complex"),
+        (stored(**{"mix.weight": torch.ones(4, 4).char()}), "'mix.weight' is Char.*dequantise"),
+        (
+            stored(**{"mix.weight": FLOAT8, "mix.weight_scale_inv": torch.ones(1)}),
+            "'mix.weight' is Float8.*'mix.weight_scale_inv'.*dequantise",
+        ),
     ],
 )
 def test_a_refusal_says_why_and_leaves_the_model_alone(write, tensors, message):
@@ -127,13 +143,131 @@ def test_bad_arguments_are_refused(write, keywords, error):
         WeightLoader.load(empty(), write(stored()), **keywords)
 
 
-def test_a_tied_pair_that_differs_in_the_checkpoint_is_reported(write, caplog):
+def test_8_bit_floats_load_when_no_scale_is_theirs(write):
+    tensors = stored(**{"mix.weight": FLOAT8, "gain.weight_scale": torch.ones(1)})
+    WeightLoader.load(model := empty(), write(tensors), "cpu")
+    assert torch.equal(model.mix.weight, FLOAT8.float())
+
+
+@pytest.mark.parametrize("elsewhere", [{}, {"mix.bias": torch.ones(4)}])
+def test_a_key_that_is_not_where_the_index_says_is_refused(write, elsewhere):
+    write({"extra": torch.ones(1), **elsewhere}, "b.safetensors")
+    folder = write(stored(**{"mix.bias": None}), "a.safetensors")
+    weight_map = dict.fromkeys(stored(), "a.safetensors") | {"extra": "b.safetensors"}
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": weight_map}))
+    with pytest.raises(ValueError, match=r"lists 'mix\.bias' in .*a\.safetensors, which lacks it"):
+        WeightLoader.load(empty(), folder, "cpu")
+
+
+@pytest.mark.parametrize("make", [empty, Tied, lambda: tie(empty()), lambda: tie(Tied())])
+def test_a_declared_tie_is_made_unless_its_ends_differ(write, caplog, make):
     same = stored(**{"head.weight": stored()["embed.weight"]})
-    WeightLoader.load(empty(), write(same), "cpu", strict=True)
-    assert not caplog.records
-    WeightLoader.load(model := empty(), write(stored(**{"head.weight": torch.ones(7, 4)})), "cpu")
+    WeightLoader.load(model := make(), write(same), "cpu", strict=True)
+    assert model.head.weight is model.embed.weight and not caplog.records
+    WeightLoader.load(model := make(), write(stored(**OWN_HEAD)), "cpu", strict=True)
     assert "'embed.weight' and 'head.weight' differ" in caplog.text
-    assert torch.equal(model.head.weight, stored()["embed.weight"])
+    assert_close(dict(model.state_dict()), stored(**OWN_HEAD), rtol=0, atol=0)
+    assert isinstance(model.head.weight, nn.Parameter) and model.head.weight.requires_grad
+
+
+def test_a_tie_that_only_the_code_makes_is_kept_with_a_warning(write, caplog):
+    model = tie(empty())
+    model.config.tie_word_embeddings = False
+    WeightLoader.load(model, write(stored(**OWN_HEAD)), "cpu")
+    assert model.head.weight is model.embed.weight
+    assert "only the first is loaded" in caplog.text
+
+
+def test_t5_keeps_a_head_of_its_own_as_from_pretrained_does(write):
+    from transformers import T5Config, T5ForConditionalGeneration
+
+    sizes = {"vocab_size": 200, "d_model": 8, "d_kv": 4, "d_ff": 8, "num_layers": 1, "num_heads": 2}
+    config = T5Config(**sizes, tie_word_embeddings=False)
+    tensors = {k: v.clone() for k, v in T5ForConditionalGeneration(config).state_dict().items()}
+    tensors["lm_head.weight"][30, 3] += 1
+    config.save_pretrained(folder := write(tensors))
+    expected = T5ForConditionalGeneration.from_pretrained(folder)
+    WeightLoader.load(model := T5ForConditionalGeneration(config), folder, "cpu", strict=True)
+    assert_close(model.state_dict(), expected.state_dict(), rtol=0, atol=0)
+    assert model.decoder.embed_tokens.weight is model.shared.weight is not model.lm_head.weight
+    assert model.all_tied_weights_keys == expected.all_tied_weights_keys
+
+
+def small_transformer(kind, **options):
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    sizes = {"vocab_size": 16, "hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1}
+    heads = {"num_attention_heads": 2, "num_key_value_heads": 2}
+    return AutoModelForCausalLM.from_config(AutoConfig.for_model(kind, **sizes, **heads, **options))
+
+
+@pytest.mark.parametrize(
+    ("dropped", "message"),
+    [
+        (".experts.1.w1.", r"gate_up_proj' .* cannot be put together from .*experts\.0\.w1"),
+        (".experts.1.", r"down_proj' has shape \(3, 8, 8\) in the model and \(2, 8, 8\)"),
+    ],
+)
+def test_a_missing_expert_is_refused(tmp_path, write, dropped, message):
+    model = small_transformer("mixtral", num_local_experts=3)
+    model.save_pretrained(tmp_path)
+    tensors = load_file(tmp_path / "model.safetensors")
+    kept = {key: tensor.clone() for key, tensor in tensors.items() if dropped not in key}
+    with pytest.raises(ValueError, match=message):
+        WeightLoader.load(model, write(kept), "cpu")
+
+
+def test_an_unsupported_conversion_is_refused(write, monkeypatch):
+    from transformers import conversion_mapping
+    from transformers.core_model_loading import Chunk, WeightConverter
+
+    model = small_transformer("llama")
+    split = WeightConverter("fused.weight", ["gate_proj.weight", "up_proj.weight"], [Chunk(dim=0)])
+    monkeypatch.setattr(conversion_mapping, "get_model_conversion_mapping", lambda _: [split])
+    folder = write({"model.layers.0.mlp.fused.weight": torch.ones(16, 8)})
+    with pytest.raises(ValueError, match=r"needs the conversion Chunk of .*mlp\.fused\.weight"):
+        WeightLoader.load(model, folder, "cpu")
+
+
+def test_a_base_checkpoint_loads_under_injected_lora(write, caplog):
+    from peft import LoraConfig, inject_adapter_in_model
+
+    base, tokens = small_transformer("llama"), torch.arange(5)[None]
+    config = LoraConfig(r=2, target_modules=["q_proj"], init_lora_weights=False)
+    model = inject_adapter_in_model(config, small_transformer("llama"))
+    WeightLoader.load(model, write(base.state_dict()), "cpu")
+    layer = model.model.layers[0].self_attn.q_proj
+    assert layer.lora_A["default"].weight.any() and not layer.lora_B["default"].weight.any()
+    assert_close(model(tokens).logits, base(tokens).logits)
+    assert "unexpected" not in caplog.text
+
+
+class Assigning(Tied):
+    def _init_weights(self, module):
+        if module is self.mix:
+            module.weight = nn.Parameter(torch.zeros(4, 4))
+            module.bias = nn.Parameter(torch.arange(4.0))
+            self.gain.bias = nn.Parameter(torch.zeros(1))
+        elif module is self:
+            self.embed = nn.Embedding(7, 4)
+
+
+def test_an_initialiser_that_assigns_sets_only_what_is_missing(write):
+    model = Assigning()
+    bias = model.mix.bias
+    WeightLoader.load(model, write(stored(**{"mix.bias": None})), "cpu")
+    expected = stored(**{"mix.bias": torch.arange(4.0), "head.weight": stored()["embed.weight"]})
+    assert_close(dict(model.state_dict()), expected, rtol=0, atol=0)
+    assert model.mix.bias is bias
+
+
+@pytest.mark.parametrize("device", ["cpu", "meta"])
+def test_channels_last_is_kept(write, device):
+    tensors = nn.Conv2d(3, 4, 2).state_dict()
+    model = nn.Conv2d(3, 4, 2, device=device).to(memory_format=torch.channels_last)
+    WeightLoader.load(model, write(tensors), "cpu")
+    assert model.weight.is_contiguous(memory_format=torch.channels_last)
+    assert_close(model.state_dict(), tensors, rtol=0, atol=0)
 
 
 def test_progress_is_a_bar_or_a_callback_and_silent_for_a_quick_load(write, capsys):
@@ -168,6 +302,9 @@ def test_a_parameter_with_no_initialiser_is_named_in_a_warning(caplog):
 
 def test_two_ranks(write):
     folder = write(stored())
+    for name, changes in {"own_head": OWN_HEAD, "no_bias": {"gain.bias": None}}.items():
+        (folder / name).mkdir()
+        write(stored(**changes), f"{name}/model.safetensors")
     ranks = [subprocess.Popen([sys.executable, __file__, str(rank), folder]) for rank in range(2)]
     try:
         assert [rank.wait(timeout=240) for rank in ranks] == [0, 0]
@@ -176,10 +313,10 @@ def test_two_ranks(write):
             rank.kill()
 
 
-def sharded():
+def sharded(model=None):
     from torch.distributed.fsdp import fully_shard
 
-    model, mesh = empty(), dist.init_device_mesh("cpu", (2,))
+    model, mesh = model or empty(), dist.init_device_mesh("cpu", (2,))
     fully_shard(model.mix, mesh=mesh)
     return fully_shard(model, mesh=mesh)
 
@@ -221,12 +358,61 @@ def check_a_failure_on_one_rank_is_raised_on_both(rank, folder):
         WeightLoader.load(sharded(), folder, "cpu", progress=fail_while_reading)
 
 
+def check_keys_are_reported_for_all_stages(rank, folder):
+    def stage():
+        names = ["gain"] if rank else ["embed", "mix"]
+        return nn.ModuleDict({name: getattr(empty(), name) for name in names})
+
+    log = logging.handlers.BufferingHandler(100)
+    logging.getLogger("torch_assay.loading").addHandler(log)
+    WeightLoader.load(stage(), folder, "cpu", strict=True)
+    assert not log.buffer
+    WeightLoader.load(stage(), folder / "no_bias", "cpu")
+    WeightLoader.load(stage(), folder / "own_head", "cpu")
+    if rank == 0:
+        missing, unexpected = (record.getMessage() for record in log.buffer)
+        assert "missing keys: gain.bias." in missing
+        assert unexpected.endswith("unexpected keys: head.weight")
+    with pytest.raises(ValueError, match=r"strict=True, but has missing keys: gain\.bias \("):
+        WeightLoader.load(stage(), folder / "no_bias", "cpu", strict=True)
+    with pytest.raises(ValueError, match=r"has 'gain\.bias', but the one that rank 1 sees"):
+        WeightLoader.load(sharded(), folder / "no_bias" if rank else folder, "cpu")
+
+
+def check_a_shared_parameter_cannot_be_untied_under_a_wrapper(folder):
+    wrapped = {"FSDP": sharded(tie(empty())), "DDP": DistributedDataParallel(tie(Tied()))}
+    for name, model in wrapped.items():
+        with pytest.raises(ValueError, match=f"{name} already holds them as one parameter"):
+            WeightLoader.load(model, folder / "own_head", "cpu")
+    assert all(parameter.is_meta for parameter in wrapped["FSDP"].parameters())
+
+
+def check_changes_that_would_break_a_wrapper_are_refused(rank, folder):
+    ddp, fsdp = DistributedDataParallel(tie(Tied()).double()), sharded()
+    WeightLoader.load(fsdp, folder, "cpu", dtype=torch.float64)
+    fsdp(torch.arange(7)).sum().backward()
+    for model in (ddp, fsdp):
+        for path in (folder, None):
+            with pytest.raises(ValueError, match=r"load before .*, or pass dtype=torch\.float64"):
+                WeightLoader.load(model, path, "cpu")
+        WeightLoader.load(model, folder, "cpu", dtype=torch.float64)
+        model.zero_grad()
+        model(torch.arange(3) + rank).sum().backward()
+    assert_close(ddp.module.mix.weight.grad, fsdp.mix.weight.grad.full_tensor())
+    with pytest.raises(ValueError, match=r"cannot tie 'head\.weight'.*load before wrapping"):
+        WeightLoader.load(DistributedDataParallel(Tied()), folder, "cpu")
+
+
 def run_rank(rank, folder):
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=2)
     check_training_matches_an_unsharded_model(folder)
+    check_training_matches_an_unsharded_model(folder / "own_head")
     check_random_values_are_rank_0s_unsharded_ones(rank)
     check_a_failure_on_one_rank_is_raised_on_both(rank, folder)
+    check_keys_are_reported_for_all_stages(rank, folder)
+    check_a_shared_parameter_cannot_be_untied_under_a_wrapper(folder)
+    check_changes_that_would_break_a_wrapper_are_refused(rank, folder)
     dist.destroy_process_group()
 
 
