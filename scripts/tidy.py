@@ -41,7 +41,8 @@ def check(entry: dict[str, str], settings: bytes) -> bool:
     file, flags = Path(entry["file"]), clang_flags(entry["command"])
     folders = [Path(flag[2:]) for flag in flags if flag.startswith("-I")]
     key = hashlib.sha256(settings + repr((file, flags)).replace(str(ROOT), "").encode())
-    for source in sorted(reach(file, folders, set())):
+    nested = [p / ".clang-tidy" for p in file.parents if p.is_relative_to(ROOT) and p != ROOT]
+    for source in sorted(reach(file, folders, set()) | set(filter(Path.exists, nested))):
         key.update(source.read_bytes())
     clean = CACHE / key.hexdigest()
     if clean.exists():

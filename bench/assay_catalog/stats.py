@@ -369,8 +369,8 @@ def _moments_cases() -> Iterator[Case]:
 def _mean_case(
     name: str, dtype: torch.dtype, draw: Callable[[Context], Tensor], **fields: Any
 ) -> Case:
-    fields = {"worlds": ANY_WORLD, "replicated": _whole} | fields
-    return Case(name, lambda context: Call(draw(context)), dtype, **fields)
+    case = Case(name, lambda c: Call(draw(c)), dtype, worlds=ANY_WORLD, replicated=_whole)
+    return replace(case, **fields)
 
 
 def _mean_cases() -> Iterator[Case]:

@@ -18,8 +18,7 @@ struct Options {
   bool json = false;
 };
 
-const CLI::Validator kNotEmpty(
-    [](const std::string& text) { return std::string(text.empty() ? "it is empty" : ""); }, "");
+std::string not_empty(const std::string& text) { return text.empty() ? "it is empty" : ""; }
 
 CLI::App* add_command(CLI::App& app, const char* name, const char* summary, Options& options) {
   CLI::App* command = app.add_subcommand(name, summary);
@@ -34,7 +33,7 @@ void add_oracle_options(CLI::App& command, Options& options) {
       ->type_name("DIR");
   command.add_option("--goldens", job.goldens, "Goldens other than assay's own")
       ->type_name("DIR")
-      ->check(kNotEmpty);
+      ->check(not_empty);
   command.add_option("--timeout", job.timeout, "Seconds that one step may take before it has hung")
       ->check(CLI::Range(1, 86400))
       ->capture_default_str();
@@ -45,7 +44,7 @@ void add_run_options(CLI::App& command, Options& options) {
   add_oracle_options(command, options);
   command.add_option("--out", options.out, "Write the report")
       ->type_name("FILE.json")
-      ->check(kNotEmpty);
+      ->check(not_empty);
   command.add_option("--device", job.device, "auto is cuda where there is a GPU")
       ->check(CLI::IsMember({"auto", "cpu", "cuda"}))
       ->capture_default_str();
@@ -59,7 +58,7 @@ void add_run_options(CLI::App& command, Options& options) {
   command.add_flag("--share-gpu", job.share_gpu, "Allow several ranks on one GPU");
   command.add_option("--model", job.model, "Add cases from a Hugging Face causal model")
       ->type_name("NAME_OR_DIR")
-      ->check(kNotEmpty);
+      ->check(not_empty);
   command.add_option("--case", job.cases, "Only the cases with this name or glob; repeatable")
       ->allow_extra_args(false);
   command.add_option("--candidate", job.candidates, "Add a function of your own; repeatable")

@@ -104,7 +104,7 @@ at::Tensor sample_of(const at::Tensor& tensor) {
   const std::int64_t size = tensor.numel();
   if (size <= kLargestWhole) return tensor.to(at::kCPU, false, true, at::MemoryFormat::Contiguous);
   const at::Tensor steps = at::arange(kSampleSize, tensor.options().dtype(at::kLong));
-  return tensor.take((steps * (size - 1)).div(kSampleSize - 1, "floor")).cpu();
+  return tensor.take(steps.mul(size - 1).div(kSampleSize - 1, "floor")).cpu();
 }
 
 }  // namespace

@@ -103,8 +103,17 @@ class Survey {
     }
     const std::string prefix = name.empty() ? name : name + ".";
     for (const auto& [key, child] : children) {
-      if (!child.is_none()) visit(child, prefix + key.cast<std::string>(), attention);
+      const auto part = key.cast<std::string>();
+      if (child.is_none() || (part == "original_module" && runs_a_saved_copy(module))) continue;
+      visit(child, prefix + part, attention);
     }
+  }
+
+  // With `modules_to_save`, the module that was copied stays in the tree, but no longer runs.
+  static bool runs_a_saved_copy(const py::handle& wrapper) {
+    if (!py::hasattr(wrapper, "modules_to_save")) return false;
+    const py::list active = wrapper.attr("active_adapters");
+    return !active.empty() && wrapper.attr("modules_to_save").contains(active[0]);
   }
 
   ParameterGroup group_;

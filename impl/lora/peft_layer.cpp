@@ -293,8 +293,17 @@ bool is_of_class(const py::handle& module, const char* name, const py::object& m
 }
 
 // The base layer's parameters by name, without those of the adapters that it encloses.
+// For `target_parameters`, PEFT stacks one layer for each parameter over the same base. Else None.
+py::object targeted_parameter(const py::handle& module) {
+  return module.attr("__dict__").attr("get")("parameter_name");
+}
+
 py::dict base_parameters(const py::handle& module) {
   py::dict parameters;
+  if (const py::object name = targeted_parameter(module); !name.is_none()) {
+    parameters[name] = base_of(module).attr(name);
+    return parameters;
+  }
   for (const py::handle item : base_of(module).attr("named_parameters")()) {
     const auto [name, parameter] = item.cast<std::pair<std::string, py::object>>();
     if (name.find("lora_") == std::string::npos) parameters[py::str(name)] = parameter;
@@ -304,6 +313,12 @@ py::dict base_parameters(const py::handle& module) {
 
 void check_can_save(const PeftLayer& layer) {
   if (has_saved(layer.module)) return;
+  const bool stacked = layer.name.ends_with(".base_layer") ||
+                       !py::object(layer.module.attr("base_layer")).is(base_of(layer.module));
+  if (stacked && targeted_parameter(layer.module).is_none()) {
+    refuse(PyExc_ValueError, layer,
+           "needs its weight to itself for exact=True, but another kind of adapter merges into it");
+  }
   if (is_merged(layer.module)) {
     refuse(PyExc_ValueError, layer,
            "needs to be unmerged for exact=True, but holds a merge that was not exact");

@@ -1,6 +1,6 @@
-assay_test(logits_kernel_test SOURCES logits_kernel_test.cpp LIBRARIES assay_kernels)
-assay_test(sampling_kernel_test SOURCES sampling_kernel_test.cpp LIBRARIES assay_kernels)
-assay_test(grads_kernel_test SOURCES grads_kernel_test.cpp LIBRARIES assay_kernels)
-assay_test(stats_kernel_test SOURCES stats_kernel_test.cpp LIBRARIES assay_kernels)
+foreach(family IN ITEMS grads logits lora sampling stats)
+  assay_test(${family}_kernel_test SOURCES ${family}_kernel_test.cpp threads.cpp
+             LIBRARIES assay_kernels)
+endforeach()
+
 assay_test(loading_read_test SOURCES loading_read_test.cpp LIBRARIES assay::core)
-assay_test(lora_kernel_test SOURCES lora_kernel_test.cpp LIBRARIES assay_kernels)

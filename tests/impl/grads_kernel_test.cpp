@@ -1,22 +1,10 @@
 // The CPU kernels, without Torch, on every Highway target that this machine can run.
 #include <hwy/targets.h>
 
-#include "assay/kernel/parallel.h"
 #include "tests/impl/grads_problem.h"
+#include "tests/impl/threads.h"
 
-namespace assay {
-namespace {
-int threads = 1;
-}
-
-// Stands in for ATen's threads, so that a test chooses the ranges. They run last to first.
-void parallel_for(int64_t count, int64_t, const std::function<void(int64_t, int64_t)>& body) {
-  for (int i = threads; i > 0; --i) body(count * (i - 1) / threads, count * i / threads);
-}
-
-int thread_count() { return threads; }
-
-namespace grads {
+namespace assay::grads {
 namespace {
 
 class GradsKernel : public testing::TestWithParam<int64_t> {
@@ -42,5 +30,4 @@ INSTANTIATE_TEST_SUITE_P(Targets, GradsKernel,
                          [](const auto& test) { return hwy::TargetName(test.param); });
 
 }  // namespace
-}  // namespace grads
-}  // namespace assay
+}  // namespace assay::grads

@@ -9,23 +9,11 @@
 #include <random>
 #include <vector>
 
-#include "assay/kernel/parallel.h"
 #include "assay/logits/kernel.h"
 #include "assay/logits/row_summary.h"
+#include "tests/impl/threads.h"
 
-namespace assay {
-namespace {
-int threads = 1;
-}
-
-// Stands in for ATen's threads, so that a test chooses the ranges. They run last to first.
-void parallel_for(int64_t count, int64_t, const std::function<void(int64_t, int64_t)>& body) {
-  for (int i = threads; i > 0; --i) body(count * (i - 1) / threads, count * i / threads);
-}
-
-int thread_count() { return threads; }
-
-namespace logits {
+namespace assay::logits {
 namespace {
 
 constexpr double kInf = std::numeric_limits<double>::infinity();
@@ -255,5 +243,4 @@ TEST(Half, NarrowsEveryValueToTheNearestWithTiesToEven) {
 }
 
 }  // namespace
-}  // namespace logits
-}  // namespace assay
+}  // namespace assay::logits

@@ -1,22 +1,10 @@
 // The CPU kernel, without Torch, on every Highway target that this machine can run.
 #include <hwy/targets.h>
 
-#include "assay/kernel/parallel.h"
 #include "tests/impl/lora_problem.h"
+#include "tests/impl/threads.h"
 
-namespace assay {
-namespace {
-int threads = 1;
-}
-
-// Stands in for ATen's threads, so that a test chooses the ranges. They run last to first.
-void parallel_for(int64_t count, int64_t, const std::function<void(int64_t, int64_t)>& body) {
-  for (int i = threads; i > 0; --i) body(count * (i - 1) / threads, count * i / threads);
-}
-
-int thread_count() { return threads; }
-
-namespace lora {
+namespace assay::lora {
 namespace {
 
 class LoraKernel : public testing::TestWithParam<int64_t> {
@@ -41,5 +29,4 @@ INSTANTIATE_TEST_SUITE_P(Targets, LoraKernel,
                          [](const auto& test) { return hwy::TargetName(test.param); });
 
 }  // namespace
-}  // namespace lora
-}  // namespace assay
+}  // namespace assay::lora

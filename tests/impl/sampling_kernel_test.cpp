@@ -2,19 +2,9 @@
 #include <gtest/gtest.h>
 #include <hwy/targets.h>
 
-#include "assay/kernel/parallel.h"
 #include "tests/impl/sampling_problems.h"
 
-namespace assay {
-
-// Stands in for ATen's threads.
-void parallel_for(int64_t count, int64_t, const std::function<void(int64_t, int64_t)>& body) {
-  body(0, count);
-}
-
-int thread_count() { return 1; }
-
-namespace sampling {
+namespace assay::sampling {
 namespace {
 
 void expect_exact_on_every_target(const std::vector<Problem>& problems) {
@@ -31,5 +21,4 @@ TEST(CpuTopP, LongRowsKeepWhatASortKeeps) { expect_exact_on_every_target(long_ro
 TEST(CpuTopP, BadRowsAreMarked) { expect_exact_on_every_target(bad_rows()); }
 
 }  // namespace
-}  // namespace sampling
-}  // namespace assay
+}  // namespace assay::sampling

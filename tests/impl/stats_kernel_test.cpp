@@ -4,22 +4,10 @@
 
 #include <tuple>
 
-#include "assay/kernel/parallel.h"
 #include "tests/impl/stats_samples.h"
+#include "tests/impl/threads.h"
 
-namespace assay {
-namespace {
-int threads = 1;
-}
-
-// Stands in for ATen's threads, so that a test chooses the ranges. They run last to first.
-void parallel_for(int64_t count, int64_t, const std::function<void(int64_t, int64_t)>& body) {
-  for (int i = threads; i > 0; --i) body(count * (i - 1) / threads, count * i / threads);
-}
-
-int thread_count() { return threads; }
-
-namespace stats {
+namespace assay::stats {
 namespace {
 
 Moments moments_of(const Array& values, const Strided& weights = {}) {
@@ -93,5 +81,4 @@ TEST(CpuStats, WhitensIntoEveryDtypeWithOneRounding) {
 }
 
 }  // namespace
-}  // namespace stats
-}  // namespace assay
+}  // namespace assay::stats

@@ -11,24 +11,10 @@ import torch
 from torch import nn
 from torch.testing import assert_close
 
-import torch_assay
 from torch_assay import kai_zhang_clip_grad
 
 DTYPES = [torch.float64, torch.float32, torch.bfloat16, torch.float16]
 EXAMPLE = Path(__file__).parents[2] / "build/examples/sharded_norm"
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-
-
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=needs_gpu)])
-def device(request):
-    return request.param
-
-
-@pytest.fixture(params=["tuned", "aten"])
-def version(request):
-    torch_assay.enable_tuned_kernels(request.param == "tuned")
-    yield request.param
-    torch_assay.enable_tuned_kernels(True)
 
 
 def model_with(*grads):

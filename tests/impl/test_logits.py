@@ -8,7 +8,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.testing import assert_close
 
-import torch_assay
 from torch_assay import (
     entropy_from_logits,
     get_category_distribution_entropy,
@@ -18,18 +17,6 @@ from torch_assay import (
 
 DTYPES = [torch.float64, torch.float32, torch.bfloat16, torch.float16]
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-
-
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=needs_gpu)])
-def device(request):
-    return request.param
-
-
-@pytest.fixture(params=["tuned", "aten"])
-def version(request):
-    torch_assay.enable_tuned_kernels(request.param == "tuned")
-    yield request.param
-    torch_assay.enable_tuned_kernels(True)
 
 
 both_versions = pytest.mark.usefixtures("version")

@@ -9,12 +9,11 @@ import weakref
 import pytest
 import torch
 from accelerate.hooks import attach_align_device_hook
-from peft import LoraConfig, get_peft_model
+from peft import LoHaConfig, LoraConfig, get_peft_model
 from torch import nn
 from torch.testing import assert_close
 from transformers.pytorch_utils import Conv1D
 
-import torch_assay
 from torch_assay import patch_lora_merge, patch_lora_unmerge
 
 merge_ = torch.ops.assay.lora_merge_
@@ -34,18 +33,6 @@ LAYERS = {
         lambda: torch.randn(2, 3, 4, 4),
     ),
 }
-
-
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=needs_gpu)])
-def device(request):
-    return request.param
-
-
-@pytest.fixture(params=["tuned", "aten"])
-def version(request):
-    torch_assay.enable_tuned_kernels(request.param == "tuned")
-    yield request.param
-    torch_assay.enable_tuned_kernels(True)
 
 
 def adapted(*layers, configs=({},)):
@@ -342,3 +329,44 @@ def test_adapters_offloaded_to_the_cpu_are_brought_back():
         with patch(model):
             getattr(model, act)()
         assert_close(model(x), right)
+
+
+def exact_cycle(model):
+    with patch_lora_merge(model, exact=True):
+        model.merge_adapter()
+    with patch_lora_unmerge(model):
+        model.unmerge_adapter()
+
+
+def test_several_targeted_parameters_of_one_module_are_restored_exactly():
+    experts = nn.Module()
+    experts.up, experts.down = (nn.Parameter(torch.randn(3, 6, 6)) for _ in range(2))
+    config = LoraConfig(
+        r=2, target_modules=[], target_parameters=["0.up", "0.down"], init_lora_weights=False
+    )
+    model = get_peft_model(nn.Sequential(experts), config)
+    before = copy.deepcopy(model.state_dict())
+    exact_cycle(model)
+    assert_close(model.state_dict(), before, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_an_exact_merge_under_or_over_another_kind_of_adapter_is_refused(order):
+    first, second = [kind(r=2, target_modules=["0"]) for kind in (LoraConfig, LoHaConfig)][::order]
+    model = get_peft_model(nn.Sequential(nn.Linear(4, 4)), first, "one", mixed=True)
+    model.add_adapter("two", second)
+    model.set_adapter(["one", "two"])
+    with pytest.raises(ValueError, match="another kind of adapter"):
+        exact_cycle(model)
+
+
+def test_a_tied_head_that_was_replaced_by_a_saved_copy_is_no_obstacle():
+    layers = nn.Sequential(nn.Embedding(9, 4), nn.Linear(4, 9, bias=False))
+    layers[1].weight = layers[0].weight
+    config = LoraConfig(r=2, target_modules=["0"], modules_to_save=["1"], init_lora_weights=False)
+    model, tokens = get_peft_model(layers, config), torch.arange(9)
+    unmerged = model(tokens)
+    with patch_lora_merge(model):
+        model.merge_adapter()
+    assert layers[0].merged
+    assert_close(model(tokens), unmerged)

@@ -9,24 +9,10 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-import torch_assay
 from assay_reference.exact import sampling as exact
 from torch_assay import pad_sequences, top_p_logits
 
 DTYPES = [torch.float64, torch.float32, torch.bfloat16, torch.float16]
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-
-
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=needs_gpu)])
-def device(request):
-    return request.param
-
-
-@pytest.fixture(params=["tuned", "aten"])
-def version(request):
-    torch_assay.enable_tuned_kernels(request.param == "tuned")
-    yield request.param
-    torch_assay.enable_tuned_kernels(True)
 
 
 both_versions = pytest.mark.usefixtures("version")

@@ -36,7 +36,7 @@ def linear(trains: bool = True) -> nn.Module:
     return nn.Linear(2, 2).requires_grad_(trains)
 
 
-def network(context: Context) -> nn.Module:
+def network(context: Context) -> nn.Sequential:
     """The same on every rank, and its second layer is frozen."""
     layers = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4).requires_grad_(False), nn.Dropout(0))
     with torch.no_grad():

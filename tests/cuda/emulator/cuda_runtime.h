@@ -20,7 +20,7 @@
 #define __shared__ static  // One block runs at a time.
 
 struct dim3 {
-  constexpr dim3(unsigned x = 1) : x(x) {}
+  constexpr dim3(unsigned x = 1) noexcept : x(x) {}
   unsigned x;
 };
 inline dim3 threadIdx, blockIdx, blockDim, gridDim;

@@ -1,0 +1,42 @@
+"""Makes docs/reference.md: python -m assay_catalog.reference > docs/reference.md"""
+
+import re
+from typing import Any
+
+from . import RECORDS
+from .selection import describe
+
+_HEAD = """\
+# The utilities
+
+Each has the original's name, parameters, defaults, result types and exception types, and is exported by
+`torch_assay`. The last column gives the keywords that assay adds, and the faults of the original that it
+corrects. This page is made from the catalog, by `python -m assay_catalog.reference`.
+
+| utility | family | does | origin | how it differs |
+|---|---|---|---|---|
+"""
+
+
+def _text(text: str) -> str:
+    return re.sub(r"([\\|*<>\[\]]|(?<!\w)_)", r"\\\1", text)
+
+
+def _line(record: dict[str, Any]) -> str:
+    origin = "new in assay"
+    if pin := record["origin"]:
+        address = "https://github.com/{repository}/blob/{commit}/{path}".format(**pin)
+        origin = f"[{pin['repository']}]({address})"
+    changes = [f"{_text(reason[0].upper() + reason[1:])}." for reason in record["divergences"]]
+    if added := ", ".join(f"`{keyword}=`" for keyword in record["additions"]):
+        changes.insert(0, f"Adds {added}.")
+    cells = (f"`{record['utility']}`", record["family"], _text(record["summary"]), origin)
+    return f"| {' | '.join(cells)} | {'<br>'.join(changes)} |\n"
+
+
+def page() -> str:
+    return _HEAD + "".join(_line(describe(record)) for record in RECORDS)
+
+
+if __name__ == "__main__":
+    print(page(), end="")
