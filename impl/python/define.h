@@ -16,7 +16,7 @@ py::object as_method(const py::cpp_function& function, const char* name);
 
 // `function` takes `self` as its first argument, a py::object.
 template <typename Function, typename... Extra>
-void define_method(const py::object& type, const char* name, Function function,
+void define_method(const py::object& type, const char* name, const Function& function,
                    const Extra&... extra) {
   type.attr(name) = as_method(py::cpp_function(function, "self"_a, extra...), name);
 }
@@ -46,7 +46,7 @@ class Scope {
 
 // `function` returns a Scope.
 template <typename Function, typename... Extra>
-void define_context_manager(py::module_& module, const char* name, Function function,
+void define_context_manager(py::module_& module, const char* name, const Function& function,
                             const Extra&... extra) {
   py::object manager = import("contextlib")
                            .attr("contextmanager")(py::cpp_function(function, py::name(name),

@@ -1,7 +1,21 @@
 """Helpers for a training script."""
 
 from ._C.training import (
+    compute_grad_accum_to_match_global_bs,
+    dtype_from_string,
+    gc_context,
+    get_checkpoint_path,
+    get_eval_ds_config,
+    is_local,
+    mprint,
+    multi_apply,
+    patch_profiling_context,
+    patch_profiling_decorator,
+    prepare_config_for_training,
     print_rank_0,
+    round_robin,
+    rprint,
+    safe_save_model_for_hf_trainer,
     setup_accelerator,
     synchronize_forward_on_stage3,
     synchronize_if_distributed,
@@ -9,7 +23,21 @@ from ._C.training import (
 )
 
 __all__ = [
+    "compute_grad_accum_to_match_global_bs",
+    "dtype_from_string",
+    "gc_context",
+    "get_checkpoint_path",
+    "get_eval_ds_config",
+    "is_local",
+    "mprint",
+    "multi_apply",
+    "patch_profiling_context",
+    "patch_profiling_decorator",
+    "prepare_config_for_training",
     "print_rank_0",
+    "round_robin",
+    "rprint",
+    "safe_save_model_for_hf_trainer",
     "setup_accelerator",
     "synchronize_forward_on_stage3",
     "synchronize_if_distributed",

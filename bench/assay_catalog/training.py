@@ -1,3 +1,0 @@
-from .record import Record
-
-RECORDS: list[Record] = []
