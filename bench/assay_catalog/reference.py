@@ -9,9 +9,9 @@ from .selection import describe
 _HEAD = """\
 # The utilities
 
-Each has the original's name, parameters, defaults, result types and exception types, and is exported by
-`torch_assay`. The last column gives the keywords that assay adds, and the faults of the original that it
-corrects. This page is made from the catalog, by `python -m assay_catalog.reference`.
+Each is exported by `torch_assay`, with the original's name, parameters, defaults, result types and
+exception types. The last column gives the keywords that assay adds, and the faults of the original
+that it corrects. This page is made from the catalog, by `python -m assay_catalog.reference`.
 
 | utility | family | does | origin | how it differs |
 |---|---|---|---|---|

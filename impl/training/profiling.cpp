@@ -10,14 +10,15 @@ namespace {
 
 struct Tracker {
   const char* name;
-  py::object (*current_run)(const py::object& package);
+  bool has_run_getter;
   bool warned = false;
+
+  py::object current_run(const py::object& package) const {
+    return has_run_getter ? package.attr("get_run")() : package.attr("run");
+  }
 };
 
-constinit std::array<Tracker, 2> trackers{{
-    {"wandb", [](const py::object& package) -> py::object { return package.attr("run"); }},
-    {"swanlab", [](const py::object& package) -> py::object { return package.attr("get_run")(); }},
-}};
+std::array<Tracker, 2> trackers{{{"wandb", false}, {"swanlab", true}}};
 
 // The tracker's package, or None after a warning: a missing logger should not end a training run.
 py::object load(Tracker& tracker) {
