@@ -10,12 +10,17 @@ import torch
 from torch import Tensor
 
 
+def rounded(values: Tensor, dtype: torch.dtype) -> Tensor:
+    """A portable cast. From float64 to 16 bits, some Torch versions round once and some twice."""
+    return values.to(torch.promote_types(dtype, torch.float32)).to(dtype)
+
+
 @dataclass(kw_only=True)
 class Context:
     """The place where a case runs, and random numbers with the same bits on every platform.
 
     Each draw differs from the last, and between ranks unless it is `shared`. To keep the bits
-    portable, transform draws only by operations that round exactly (+, -, *, /, casts, comparing).
+    portable, transform draws only by operations that round exactly (+, -, *, /, `rounded`).
     """
 
     key: str

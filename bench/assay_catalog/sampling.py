@@ -13,7 +13,7 @@ from torch import Tensor
 from assay_reference.exact import Exact
 from assay_reference.exact import sampling as exact
 
-from .context import Context
+from .context import Context, rounded
 from .logits import QWEN_VOCABULARY
 from .model import real_logits
 from .record import FLOATS, Bound, Call, Case, Divergence, Function, Record, Tolerance, Workload
@@ -34,7 +34,7 @@ def _powers(shape: Sequence[int], dtype: torch.dtype, squarings: int, total: flo
         values = context.uniform(shape, F64)
         for _ in range(squarings):
             values *= values
-        return (values * ((2**squarings + 1) * total / shape[-1])).to(dtype)
+        return rounded(values * ((2**squarings + 1) * total / shape[-1]), dtype)
 
     return sample
 
@@ -48,7 +48,7 @@ def _peaked(shape: Sequence[int], dtype: torch.dtype = F32) -> Sample:
 
     def sample(context: Context) -> Tensor:
         ranks = context.uniform(shape, F64) * shape[-1] + 4
-        return (4 / (ranks * ranks)).to(dtype)
+        return rounded(4 / (ranks * ranks), dtype)
 
     return sample
 
