@@ -1,6 +1,5 @@
 #include <sys/prctl.h>
 
-#include <algorithm>
 #include <csignal>
 
 #include "bench/measure/measure.h"
@@ -39,13 +38,6 @@ void announce(const Worker& worker, const std::vector<Task>& tasks, bool grouped
       {{"environment", describe_environment(worker)}, {"tasks", planned}, {"grouped", grouped}});
 }
 
-// A result cached on part of the input passes every check, but shows here.
-bool beats_the_floor(const Measurement& measurement) {
-  const std::vector<double>& floors = measurement.floor_rounds;
-  return floors.size() >= 3 &&
-         median(measurement.seconds) < *std::min_element(floors.begin(), floors.end()) / 2;
-}
-
 void run_task(const Worker& worker, const Task& task, Goldens& goldens) {
   Channel& channel = worker.ranks.channel();
   const auto report = [&](const RankCheck& result) {
@@ -70,10 +62,6 @@ void run_task(const Worker& worker, const Task& task, Goldens& goldens) {
     if (const auto failure = verifier->recheck(contender, result)) report({*failure});
   };
   for (const Measurement& measurement : measure(worker, task, verified, inspect)) {
-    if (measurement.row.is_judged() && beats_the_floor(measurement)) {
-      report({{measurement.row, Status::kFail,
-               "it took under half the time that moving its bytes takes, so it skipped work"}});
-    }
     channel.send("measurement", {{"measurement", measurement}});
   }
 }

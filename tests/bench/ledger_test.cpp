@@ -61,5 +61,23 @@ TEST_F(TwoRanks, AContenderThatFaultsTwiceIsNotRunAgain) {
   EXPECT_THAT(statuses(), ElementsAre(kFail, kFail, kSkipped));
 }
 
+TEST(Ledger, ACandidateFarBelowTheFloorFailsAndHasNoTime) {
+  for (const auto& [seconds, status] : {std::pair{0.9, kPass}, {0.4, kFail}}) {
+    Row mine = row("a");
+    mine.contender = "candidate:mine.py:f";
+    Ledger ledger(1);
+    const Json tasks = Json::array({{{"name", "a"}, {"rows", std::vector{mine}}}});
+    ledger.heard(
+        0, {{"event", "plan"}, {"environment", {{"k", 1}}}, {"grouped", false}, {"tasks", tasks}});
+    ledger.heard(0, {{"event", "check"}, {"check", Check{mine, kPass}}, {"bits", ""}});
+    ledger.heard(
+        0, {{"event", "measurement"}, {"measurement", Measurement{mine, {seconds}, {1, 3, 5}}}});
+    Report report;
+    ledger.add_to(report);
+    EXPECT_EQ(report.checks.at(0).status, status);
+    EXPECT_EQ(report.measurements.empty(), status == kFail);
+  }
+}
+
 }  // namespace
 }  // namespace assay::bench

@@ -55,7 +55,7 @@ def test_the_printed_command_repeats_a_failure(assay, candidates):
 
 
 def test_a_wrong_contender_has_no_time(assay, candidates):
-    options = candidates(UTILITY, "entropies.py", ["zeros", "right_at_first", "cached_on_a_sample"])
+    options = candidates(UTILITY, "entropies.py", ["zeros", "right_at_first"])
     run = assay("run", UTILITY, "--device=cpu", "--case=16x151936", "--rounds=3", *options)
     assert {row["contender"] for row in run.measurements()} == {"tuned", "aten"}
     (check,) = run.checks(contender="candidate:entropies.py:right_at_first")
