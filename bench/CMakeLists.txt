@@ -1,4 +1,5 @@
 find_package(benchmark REQUIRED)
+find_package(Boost CONFIG REQUIRED)
 find_package(CLI11 REQUIRED)
 find_package(fmt REQUIRED)
 
@@ -11,6 +12,7 @@ add_library(
   report/json.cpp
   report/merge.cpp
   report/report.cpp
+  report/statistics.cpp
   report/terminal.cpp
   supervise/installation.cpp
   supervise/launch.cpp
@@ -21,7 +23,8 @@ add_library(
   supervise/supervisor.cpp
   supervise/watchdog.cpp)
 target_include_directories(assay_harness PUBLIC "${PROJECT_SOURCE_DIR}")
-target_link_libraries(assay_harness PUBLIC fmt::fmt-header-only nlohmann_json::nlohmann_json)
+target_link_libraries(assay_harness PUBLIC fmt::fmt-header-only nlohmann_json::nlohmann_json
+                      PRIVATE Boost::headers)
 # Nothing here is hot, and this halves the time to compile it.
 target_compile_options(assay_harness PUBLIC -O1)
 set_source_files_properties(supervise/installation.cpp PROPERTIES COMPILE_DEFINITIONS

@@ -36,6 +36,7 @@ template <typename M, typename Visit>
 void measurement_fields(M& measurement, Visit visit) {
   visit("seconds", measurement.seconds);
   visit("floor_rounds", measurement.floor_rounds);
+  visit("contention", measurement.contention);
   visit("bytes_moved", measurement.bytes_moved);
   visit("host_peak_bytes", measurement.host_peak_bytes);
   visit("device_peak_bytes", measurement.device_peak_bytes);
@@ -61,7 +62,7 @@ std::string Row::work() const {
                      backend ? fmt::format("/{}x{}", *backend, ranks) : "");
 }
 
-std::string Row::id() const { return work() + "/" + contender; }
+std::string Row::id() const { return stored_id.empty() ? work() + "/" + contender : stored_id; }
 
 bool Row::is_judged() const {
   return contender == "tuned" || contender == "aten" || contender.starts_with("candidate");

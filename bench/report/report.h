@@ -28,6 +28,7 @@ struct Row {
   std::optional<std::string> backend;
   std::optional<std::string> mesh;
   bool shared_gpu = false;
+  std::string stored_id;  // Of a row that was read from a file, which need not name its case.
 
   // The case's name and dtype, as `--case` takes them.
   std::string case_key() const;
@@ -54,6 +55,8 @@ struct Measurement {
   Row row;
   std::vector<double> seconds;
   std::vector<double> floor_rounds;  // Empty for a job that moves no bytes.
+  // For each round, the share of its time in which the machine ran other work on our cores.
+  std::vector<double> contention;
   std::int64_t bytes_moved = 0;
   std::int64_t host_peak_bytes = 0;
   std::int64_t device_peak_bytes = 0;

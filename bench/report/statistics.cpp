@@ -1,0 +1,50 @@
+#include "bench/report/statistics.h"
+
+#include <algorithm>
+#include <boost/math/distributions/students_t.hpp>
+#include <boost/math/statistics/univariate_statistics.hpp>
+#include <cmath>
+#include <limits>
+
+namespace assay::bench {
+namespace {
+
+namespace policies = boost::math::policies;
+
+// Six digits are plenty, and several times quicker than the default.
+using StudentsT = boost::math::students_t_distribution<
+    double, policies::policy<policies::promote_double<false>, policies::digits10<6>>>;
+
+}  // namespace
+
+Interval Estimate::interval(double risk_low, double risk_high) const {
+  const StudentsT distribution(std::max(1.0, freedom));
+  const double error = std::sqrt(variance);
+  return {std::exp(log + error * quantile(distribution, risk_low)), std::exp(log),
+          std::exp(log - error * quantile(distribution, risk_high))};
+}
+
+Estimate typical(const std::vector<double>& values) {
+  namespace statistics = boost::math::statistics;
+  std::vector<double> logs(values.size());
+  std::transform(values.begin(), values.end(), logs.begin(), [](double x) { return std::log(x); });
+  if (logs.size() < 2) return {logs.at(0), std::numeric_limits<double>::infinity()};
+
+  std::sort(logs.begin(), logs.end());
+  const auto trimmed = static_cast<std::ptrdiff_t>(logs.size() / 5);
+  const auto first = logs.begin() + trimmed, last = logs.end() - trimmed;
+  std::fill(logs.begin(), first, *first);
+  std::fill(last, logs.end(), *(last - 1));
+  const auto all = static_cast<double>(logs.size()), kept = static_cast<double>(last - first);
+  return {statistics::mean(first, last), statistics::variance(logs) * all / (kept * (kept - 1)),
+          kept - 1};
+}
+
+Estimate operator/(const Estimate& numerator, const Estimate& denominator) {
+  const double a = numerator.variance, b = denominator.variance;
+  const double freedom =
+      (a + b) * (a + b) / (a * a / numerator.freedom + b * b / denominator.freedom);
+  return {numerator.log - denominator.log, a + b, std::isfinite(freedom) ? freedom : 1};
+}
+
+}  // namespace assay::bench

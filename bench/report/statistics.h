@@ -1,0 +1,36 @@
+#pragma once
+
+#include <cstddef>
+#include <vector>
+
+// What rounds of timing say. Noise in a time is a factor, so all of this works on logarithms.
+namespace assay::bench {
+
+// Fewer rounds than this say nothing reliable about their own spread.
+inline constexpr std::size_t kFewestRounds = 5;
+
+// A time, or a ratio of times.
+struct Interval {
+  double low = 1;
+  double estimate = 1;
+  double high = 1;
+};
+
+// A logarithm, with the variance of its error and that variance's degrees of freedom.
+struct Estimate {
+  double log = 0;
+  double variance = 0;
+  double freedom = 1;
+
+  // The truth is below `low` with a chance of `risk_low`, and above `high` with one of `risk_high`.
+  Interval interval(double risk_low = 0.025, double risk_high = 0.025) const;
+};
+
+// The mean of the middle 60% of positive values, so that a disturbed round does not count, with
+// Yuen's error. One value has an infinite error.
+Estimate typical(const std::vector<double>& values);
+
+// The ratio of two independent estimates, with Welch's degrees of freedom.
+Estimate operator/(const Estimate& numerator, const Estimate& denominator);
+
+}  // namespace assay::bench
