@@ -1,0 +1,122 @@
+"""One nightly run: measure, gate, render, keep."""
+
+import shlex
+import shutil
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+from . import BAD_INPUT, CANNOT_JUDGE, FAILED, OUTCOMES, PASSED, ROOT, Refusal, as_typed
+from .hardware import choose_ranks, hardware_name
+from .history import History, Series, default_folder, read_json, write_json
+from .program import assay, build
+
+TREND_RUNS = 30
+RENDERINGS = {"html": "report.html", "markdown": "summary.md", "junit": "junit.xml"}
+VERDICTS = (PASSED, FAILED, CANNOT_JUDGE)
+
+
+@dataclass(frozen=True)
+class Request:
+    device: str
+    size: str
+    ranks: int | None
+    originals: str | None
+    policy: Path | None
+    others: list[str]
+    """Go to `assay run` as they are."""
+
+
+def _run_arguments(request: Request) -> list[str]:
+    ranks = choose_ranks(request.device, request.ranks)
+    arguments = ["--device", request.device, "--size", request.size, "--ranks", str(ranks)]
+    fetched = ROOT / "originals"
+    if originals := request.originals or (fetched.is_dir() and as_typed(fetched)):
+        arguments += ["--originals", originals]
+    return arguments + request.others
+
+
+def _render(run: Path, earlier: list[Path], judging: list[str]) -> bool:
+    reports = [folder / "report.json" for folder in (*earlier, run)]
+    if all(
+        assay("render", *reports, "--format", form, "--out", run / file, *judging) == PASSED
+        for form, file in RENDERINGS.items()
+    ):
+        return True
+    if not earlier:
+        return False
+    # One unreadable old report must not cost a month of summaries.
+    print("nightly: rendering again, without the earlier runs", file=sys.stderr)
+    return _render(run, [], judging)
+
+
+def _judge(run: Path, series: Series, policy: list[str]) -> tuple[int, str]:
+    """Gates and renders. Returns the exit code, and what it rests on."""
+    baseline = series.baseline()
+    against = ["--baseline", str(baseline / "report.json")] if baseline else []
+    gating = [*(against or ["--no-baseline"]), *policy, "--out", str(run / "verdict.json")]
+    code = assay("gate", run / "report.json", *gating)
+    if code not in VERDICTS:
+        return BAD_INPUT, "The gate could not use the report, the baseline or the policy."
+    rendered = _render(run, series.runs()[1 - TREND_RUNS :], against + policy)
+
+    if baseline:
+        basis = f"The baseline is run {baseline.name}."
+    elif not series.folder.exists():
+        basis = "This first run has no baseline: only its checks and the policy were judged."
+    else:
+        basis = "There is still no baseline, and no run passes until one is accepted."
+        code = code or CANNOT_JUDGE
+    return (code, basis) if rendered else (code or BAD_INPUT, f"{basis} Rendering failed.")
+
+
+def _accept_command(history: History, run: Path) -> str:
+    elsewhere = history.folder != default_folder().absolute()
+    option = ["--history", str(history.folder)] if elsewhere else []
+    return shlex.join([as_typed(ROOT / "scripts/nightly"), "accept", run.name, *option])
+
+
+def _head_summary(run: Path, lines: list[str]) -> None:
+    """The renderer knows neither the run's name, nor that a baseline is overdue."""
+    summary = run / RENDERINGS["markdown"]
+    rendered = summary.read_bytes() if summary.exists() else b""
+    block = "".join(f"    {line}\n" for line in lines)
+    summary.write_bytes(f"{block}\n".encode(errors="replace") + rendered)
+
+
+def run_night(history: History, request: Request) -> int:
+    with history.locked(), history.new_run() as run:
+        policy = []
+        if request.policy:
+            policy = ["--policy", str(shutil.copyfile(request.policy, run / "policy.json"))]
+        build()
+        arguments = _run_arguments(request)
+        report = run / "report.json"
+        run_code = assay("run", "--out", report, *arguments)
+        if run_code not in VERDICTS or not report.exists():
+            raise Refusal(f"`assay run` ended with {run_code} and left nothing to judge")
+
+        hardware = hardware_name(read_json(report)["environment"])
+        series = history.series(hardware)
+        baseline = series.baseline()
+        code, basis = _judge(run, series, policy)
+
+        lines = [f"Run {run.name} on {hardware}: {OUTCOMES[code]}.", basis]
+        if not baseline and (others := history.hardware_with_baselines()):
+            lines.append(f"Has the hardware changed? There are baselines for {', '.join(others)}.")
+        if run_code == PASSED and (code != PASSED or not baseline):
+            lines.append(f"To make this run the baseline: {_accept_command(history, run)}")
+        _head_summary(run, lines)
+        record = {
+            "run": run.name,
+            "hardware": hardware,
+            "arguments": arguments,
+            "baseline": baseline.name if baseline else None,
+            "run_exit_code": run_code,
+            "exit_code": code,
+            "outcome": OUTCOMES[code],
+        }
+        write_json(run / "run.json", record)
+        history.keep(run, series)
+    print("", *lines, f"Its files are in {history.latest}", sep="\n")
+    return code

@@ -1,0 +1,22 @@
+"""Calls the assay program."""
+
+import subprocess
+from pathlib import Path
+
+from . import ROOT, Refusal, as_typed
+
+SCRIPT = ROOT / "scripts/assay"
+
+
+def assay(*arguments: str | Path) -> int:
+    with subprocess.Popen([as_typed(SCRIPT), *arguments]) as child:
+        try:
+            return child.wait()
+        finally:
+            # On an interrupt, it gets to end its ranks. subprocess.run would kill it outright.
+            child.terminate()
+
+
+def build() -> None:
+    if assay("--version") != 0:
+        raise Refusal("the set-up or the build failed")

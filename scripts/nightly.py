@@ -1,0 +1,96 @@
+"""Builds assay, runs it, gates the report against the accepted baseline, and renders it."""
+
+import argparse
+import os
+import signal
+import sys
+import traceback
+from pathlib import Path
+
+from assay_nightly import BAD_INPUT, PASSED, Refusal
+from assay_nightly.accept import accept
+from assay_nightly.history import History, default_folder
+from assay_nightly.night import Request, run_night
+
+USAGE = """scripts/nightly [OPTIONS] [NAME...] [OPTIONS OF assay run]
+       scripts/nightly accept [RUN] [--history DIR]"""
+
+
+class Interrupted(BaseException):
+    """Its argument is the signal."""
+
+
+def interrupt(number: int, _: object) -> None:
+    raise Interrupted(number)
+
+
+def folder(text: str) -> Path:
+    if not text:
+        raise argparse.ArgumentTypeError("it is empty")
+    return Path(text)
+
+
+def make_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="scripts/nightly",
+        usage=USAGE,
+        description=__doc__,
+        epilog="`accept` makes a run (default: latest) the baseline for its hardware.",
+        allow_abbrev=False,
+    )
+    parser.add_argument(
+        "--history",
+        type=folder,
+        default=default_folder(),
+        metavar="DIR",
+        help="or ASSAY_HISTORY (default: %(default)s)",
+    )
+    return parser
+
+
+def accept_command() -> int:
+    parser = make_parser()
+    parser.add_argument("command", choices=["accept"])
+    parser.add_argument("run", nargs="?", default="latest")
+    options = parser.parse_intermixed_args()
+    accept(History(options.history), options.run)
+    return PASSED
+
+
+def dispatch() -> int:
+    parser = make_parser()
+    add = parser.add_argument
+    add("--policy", type=Path, metavar="FILE", help="default: the gate's own")
+    add("--device", choices=["auto", "cpu", "cuda"], default="auto", help="default: auto")
+    add("--size", choices=["small", "full"], default="full", help="default: full")
+    add("--ranks", type=int, metavar="N", help="default: one a GPU, or 2 or 4 on CPUs")
+    add("--originals", metavar="DIR", help="default: ASSAY_ORIGINALS, or the fetched ones")
+    add("--out", help=argparse.SUPPRESS)
+    options, rest = parser.parse_known_args()
+    if rest[:1] == ["accept"]:
+        return accept_command()
+    if options.out is not None:
+        parser.error("--out cannot be set: the report goes to latest/report.json in the history")
+    originals = options.originals or os.getenv("ASSAY_ORIGINALS")
+    request = Request(options.device, options.size, options.ranks, originals, options.policy, rest)
+    return run_night(History(options.history), request)
+
+
+def main() -> int:
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(number) != signal.SIG_IGN:  # As it is under nohup.
+            signal.signal(number, interrupt)
+    try:
+        return dispatch()
+    except Interrupted as interrupted:
+        print("nightly: interrupted", file=sys.stderr)
+        return 128 + interrupted.args[0]
+    except (Refusal, OSError) as error:
+        print(f"nightly: {error}", file=sys.stderr)
+    except Exception:  # Python would exit 1, which means a regression.
+        traceback.print_exc()
+    return BAD_INPUT
+
+
+if __name__ == "__main__":
+    sys.exit(main())
