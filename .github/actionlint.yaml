@@ -1,0 +1,3 @@
+self-hosted-runner:
+  labels: [gpu, assay]
+config-variables: [ASSAY_RUNNERS]
