@@ -1,0 +1,63 @@
+#include "bench/render/figures.h"
+
+#include <algorithm>
+#include <cmath>
+#include <map>
+
+namespace assay::bench::render {
+namespace {
+
+bool has_spread(const Measurement& measurement) {
+  return measurement.seconds.size() >= kFewestRounds;
+}
+
+Figure figure_of(const Estimate& estimate, bool with_spread) {
+  return {std::exp(estimate.log), with_spread ? std::optional(estimate.interval()) : std::nullopt};
+}
+
+std::optional<Figure> floor_ratio(const Measurement& measurement) {
+  const std::vector<double>& rounds = measurement.floor_rounds;
+  if (rounds.empty() || std::ranges::min(rounds) <= 0) return {};
+  Estimate floor = typical(rounds);
+  if (rounds.size() == 1) floor.variance = 0;  // The report gave only the median.
+  return figure_of(typical(measurement.seconds) / floor, has_spread(measurement));
+}
+
+}  // namespace
+
+Figure time_of(const Measurement& measurement) {
+  return figure_of(typical(measurement.seconds), has_spread(measurement));
+}
+
+std::vector<Figures> figures_of(const Dossier& dossier) {
+  const Report& report = dossier.subject().report;
+  const ById checks(report.checks);
+  const ById verdicts(dossier.verdict.rows);
+  const auto is_wrong = [&](const Row& row) {
+    const Check* check = checks.find(row);
+    return check != nullptr && check->status == Status::kFail;
+  };
+
+  std::map<std::string, const Measurement*> yardsticks;
+  for (const char* contender : {"original", "aten"}) {
+    for (const Measurement& m : report.measurements) {
+      if (m.row.contender == contender && !is_wrong(m.row)) yardsticks.emplace(m.row.work(), &m);
+    }
+  }
+
+  std::vector<Figures> all;
+  for (const Measurement& m : report.measurements) {
+    Figures& figures =
+        all.emplace_back(Figures{&m, checks.find(m.row), verdicts.find(m.row), time_of(m)});
+    if (is_wrong(m.row)) continue;
+    figures.floor_ratio = floor_ratio(m);
+    const Measurement* yardstick = yardsticks[m.row.work()];
+    if (yardstick == nullptr || yardstick == &m) continue;
+    figures.yardstick = yardstick->row.contender;
+    figures.speedup = figure_of(typical(yardstick->seconds) / typical(m.seconds),
+                                has_spread(m) && has_spread(*yardstick));
+  }
+  return all;
+}
+
+}  // namespace assay::bench::render

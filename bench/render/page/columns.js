@@ -1,0 +1,79 @@
+// The page's data, and the columns that several of its tables share.
+
+const data = JSON.parse(document.getElementById("data").textContent);
+
+const STATES_WORST_FIRST = [
+  "fail", "regressed", "inconclusive", "wrong", "skipped",
+  "new", "improved", "diverges", "unchanged", "pass",
+];
+const gravity = ({ state }) => (state ? STATES_WORST_FIRST.indexOf(state) : null);
+
+const nameColumn = {
+  title: "Name",
+  kind: "name",
+  key: (row) => `${row.utility} ${row.work ?? ""}`,
+  cell: (row) => [
+    element("span", { class: "contender" }, row.contender),
+    element("span", { class: "utility", title: row.id }, breakable(row.utility)),
+    row.work && element("small", {}, row.work),
+  ],
+};
+
+const stateColumn = {
+  title: "Result",
+  kind: "narrow",
+  key: gravity,
+  cell: (row) => badge(row.state),
+};
+
+// A column of dots on one scale. `note` is the small print beside a value.
+function plotColumn({ title, figure, scale, format, note, estimated }) {
+  const cell = (row) => {
+    const shown = figure(row);
+    if (!shown) return null;
+    const [value, low, high] = shown;
+    const range = low == null ? null : `${format(low)} to ${format(high)}`;
+    const aside = note?.(row);
+    const label = [format(value), aside && element("small", {}, aside)];
+    const plot = dotPlot(scale, shown, estimated && low == null);
+    return element("div", { title: range }, element("div", { class: "value" }, label), plot);
+  };
+  return { title, key: (row) => figure(row)?.[0], cell, axis: axis(scale, format) };
+}
+
+// A tight interval hides behind its dot, so it is also written out.
+function halfWidth([value, low, high]) {
+  if (low == null) return null;
+  return high > 3 * low ? "noisy" : `±${Math.ceil((50 * (high - low)) / value)}%`;
+}
+
+// Null if no row has the figure.
+function estimateColumn(rows, field, title, format, scaleOf, remark) {
+  const values = rows.filter((row) => row[field]).map((row) => row[field][0]);
+  if (values.length === 0) return null;
+  const figure = (row) => row[field];
+  const note = (row) => [halfWidth(row[field]), remark?.(row)].filter(Boolean).join(" ");
+  return plotColumn({ title, figure, scale: scaleOf(values), format, note, estimated: true });
+}
+
+const ratioScale = (ratios) => logScale(ratios, 1, 2);
+
+const timeColumn = {
+  title: "Time",
+  kind: "narrow",
+  key: (row) => row.time?.[0],
+  cell: ({ time }) => time && [asTime(time[0]), element("small", {}, halfWidth(time))],
+};
+
+// Errors of different dtypes compare only as shares of their bounds, which a report may lack.
+const errorField = data.checks.some((check) => check.bound != null) ? "bound" : "error";
+const errorOf = (row) => (row[errorField] == null ? null : [row[errorField]]);
+
+function errorColumn(figure, note) {
+  if (errorField === "bound") {
+    return plotColumn({ title: "Error ÷ bound", figure, scale: shareScale, format: asShare, note });
+  }
+  const scale = logScale(data.checks.map((check) => check.error), null, 10);
+  return plotColumn({ title: "Error", figure, scale, format: digits, note });
+}
+const absoluteError = (row) => (errorField === "bound" && row.error ? digits(row.error) : null);

@@ -1,0 +1,40 @@
+#include "bench/render/render.h"
+
+#include <fmt/format.h>
+
+#include <filesystem>
+#include <map>
+
+#include "bench/render/formats.h"
+#include "bench/report/files.h"
+
+namespace assay::bench::render {
+namespace {
+
+void refuse_to_replace_an_input(const Request& request) {
+  std::vector<std::string> inputs = request.reports;
+  inputs.insert(inputs.end(), {request.baseline, request.policy});
+  for (const std::string& input : inputs) {
+    if (std::error_code absent; std::filesystem::equivalent(input, request.out, absent)) {
+      throw InputError(fmt::format("--out {} would replace the input {}", request.out, input));
+    }
+  }
+}
+
+}  // namespace
+
+ExitCode render_command(const Request& request) {
+  const std::map<std::string, std::string (*)(const Dossier&)> formats{
+      {"html", as_html}, {"markdown", as_markdown}, {"junit", as_junit}};
+  const auto format = formats.find(request.format);
+  if (format == formats.end()) {
+    throw InputError(fmt::format("--format is html, markdown or junit, not '{}'", request.format));
+  }
+  if (request.reports.empty()) throw InputError("render needs at least one report");
+  refuse_to_replace_an_input(request);
+  require_writable(request.out);
+  write_atomically(request.out, format->second(read_dossier(request)));
+  return kPassed;
+}
+
+}  // namespace assay::bench::render

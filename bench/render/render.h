@@ -1,0 +1,23 @@
+// `assay render`: reports and their verdict, for people and for CI.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "bench/cli/exit.h"
+
+namespace assay::bench::render {
+
+struct Request {
+  std::vector<std::string> reports;
+  std::string format;  ///< "html", "markdown" or "junit".
+  std::string out;
+  std::string baseline;  ///< Empty: nothing is compared.
+  std::string policy;    ///< Empty: the default policy.
+};
+
+/// Succeeds once `out` is written, whatever the verdict. Bad input throws InputError and leaves
+/// `out` as it was.
+ExitCode render_command(const Request& request);
+
+}  // namespace assay::bench::render

@@ -1,0 +1,121 @@
+#include "bench/render/trends.h"
+
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
+#include <map>
+#include <set>
+
+#include "bench/render/text.h"
+
+namespace assay::bench::render {
+namespace {
+
+std::set<std::string> devices_of(const Run& run) {
+  std::set<std::string> devices;
+  for (const Measurement& m : run.report.measurements) devices.insert(m.row.device);
+  return devices;
+}
+
+// Why the run's times do not belong on one line with the subject's, or nothing.
+std::string difference(const Run& run, const Run& subject) {
+  if (run.report.measurements.empty()) return "it timed nothing";
+  for (const char* key : {"device", "gpu", "cpu", "size", "model"}) {
+    const std::string theirs = run.fact(key), ours = subject.fact(key);
+    if (!theirs.empty() && !ours.empty() && theirs != ours) {
+      return fmt::format("its {} is {}, not {}", key, theirs, ours);
+    }
+  }
+  if (const auto theirs = devices_of(run), ours = devices_of(subject); theirs != ours) {
+    return fmt::format("it ran on {}, not {}", fmt::join(theirs, " and "),
+                       fmt::join(ours, " and "));
+  }
+  return "";
+}
+
+// The gate's verdict on one run against an earlier one.
+class Comparison {
+ public:
+  Comparison(const Run& earlier, const Run& later, const gate::Policy& policy)
+      : verdict_(gate::judge(later.report, &earlier.report, policy)), rows_(verdict_.rows) {
+    for (const gate::Finding& finding : verdict_.findings) {
+      // Demands and coverage hold whatever the earlier run did, so they explain no step.
+      if (finding.code == kFailed && finding.topic < gate::Topic::kDemand) {
+        reasons_[finding.id].push_back(finding.reason);
+      }
+    }
+  }
+
+  const gate::RowVerdict* find(const Row& row) const { return rows_.find(row); }
+
+  std::string explain(const gate::RowVerdict& row) const {
+    if (const auto found = reasons_.find(row.row.id()); found != reasons_.end()) {
+      return fmt::format("{}", fmt::join(found->second, "; "));
+    }
+    std::vector<std::string> parts;
+    if (row.time) parts.push_back("time " + percent_change(row.time->estimate));
+    if (const double mebibytes = static_cast<double>(row.extra_bytes.value_or(0)) / (1 << 20);
+        std::abs(mebibytes) >= 0.1) {
+      parts.push_back(fmt::format("memory {:+.1f} MiB", mebibytes));
+    }
+    return fmt::format("{}", fmt::join(parts, ", "));
+  }
+
+ private:
+  gate::Verdict verdict_;
+  ById<gate::RowVerdict> rows_;
+  std::map<std::string, std::vector<std::string>> reasons_;
+};
+
+// Adds run `now` to every trend. A row is compared with the last run that has it, so that a run of
+// only some utilities hides no step in the others.
+void extend(Trends& trends, std::size_t now, const gate::Policy& policy) {
+  const ById measurements(trends.runs[now]->report.measurements);
+  std::map<std::size_t, Comparison> comparisons;
+  const auto against = [&](std::size_t earlier) -> const Comparison& {
+    return comparisons.try_emplace(earlier, *trends.runs[earlier], *trends.runs[now], policy)
+        .first->second;
+  };
+  for (Trend& trend : trends.rows) {
+    const Measurement* measurement = measurements.find(*trend.row);
+    if (measurement == nullptr) continue;
+    trend.times[now] = time_of(*measurement);
+    std::size_t first = 0;
+    while (!trend.times[first]) ++first;
+    if (first == now) continue;
+    std::size_t last = now - 1;
+    while (!trend.times[last]) --last;
+
+    const gate::RowVerdict* row = against(last).find(*trend.row);
+    if (row &&
+        (row->change == gate::Change::kRegressed || row->change == gate::Change::kImproved)) {
+      trend.steps.push_back({last, now, row->change, against(last).explain(*row)});
+    }
+    if (now + 1 < trends.runs.size()) continue;
+    if (const auto* whole = against(first).find(*trend.row)) trend.overall = whole->time;
+  }
+}
+
+}  // namespace
+
+Trends trends_of(const Dossier& dossier) {
+  Trends trends;
+  const Run& subject = dossier.subject();
+  if (subject.report.measurements.empty()) return trends;
+  for (const Run& run : dossier.runs) {
+    if (const std::string why = difference(run, subject); why.empty()) {
+      trends.runs.push_back(&run);
+    } else {
+      trends.left_out.push_back(fmt::format("{}: {}", run.file, why));
+    }
+  }
+  if (trends.runs.size() < 2) return trends;
+  for (const Measurement& m : subject.report.measurements) {
+    if (!m.row.is_judged()) continue;
+    trends.rows.push_back({&m.row, std::vector<std::optional<Figure>>(trends.runs.size())});
+  }
+  for (std::size_t now = 0; now < trends.runs.size(); ++now) extend(trends, now, dossier.policy);
+  return trends;
+}
+
+}  // namespace assay::bench::render
