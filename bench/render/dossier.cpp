@@ -63,6 +63,9 @@ Dossier read_dossier(const Request& request) {
   dossier.verdict =
       gate::judge(dossier.subject().report, dossier.baseline ? &dossier.baseline->report : nullptr,
                   dossier.policy);
+  // Every format says this itself, beside the headline.
+  std::erase_if(dossier.verdict.notes,
+                [](const std::string& note) { return note.starts_with("there is no baseline"); });
   return dossier;
 }
 

@@ -4,6 +4,8 @@
 #include <cmath>
 #include <map>
 
+#include "bench/gate/index.h"
+
 namespace assay::bench::render {
 namespace {
 
@@ -31,10 +33,10 @@ Figure time_of(const Measurement& measurement) {
 
 std::vector<Figures> figures_of(const Dossier& dossier) {
   const Report& report = dossier.subject().report;
-  const ById checks(report.checks);
-  const ById verdicts(dossier.verdict.rows);
+  const gate::Index index(report);
+  const RowVerdicts verdicts(dossier.verdict);
   const auto is_wrong = [&](const Row& row) {
-    const Check* check = checks.find(row);
+    const Check* check = index.check(row.id());
     return check != nullptr && check->status == Status::kFail;
   };
 
@@ -48,7 +50,7 @@ std::vector<Figures> figures_of(const Dossier& dossier) {
   std::vector<Figures> all;
   for (const Measurement& m : report.measurements) {
     Figures& figures =
-        all.emplace_back(Figures{&m, checks.find(m.row), verdicts.find(m.row), time_of(m)});
+        all.emplace_back(Figures{&m, index.check(m.row.id()), verdicts.find(m.row), time_of(m)});
     if (is_wrong(m.row)) continue;
     figures.floor_ratio = floor_ratio(m);
     const Measurement* yardstick = yardsticks[m.row.work()];

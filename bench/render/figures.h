@@ -31,22 +31,21 @@ struct Figures {
 // In the order of the subject's measurements.
 std::vector<Figures> figures_of(const Dossier& dossier);
 
-// Checks, measurements or verdicts, by the id of their row.
-template <typename T>
-class ById {
+// Finds the rows of a verdict, which must outlive it.
+class RowVerdicts {
  public:
-  explicit ById(const std::vector<T>& items) {
-    for (const T& item : items) items_[item.row.id()] = &item;
+  explicit RowVerdicts(const gate::Verdict& verdict) {
+    for (const gate::RowVerdict& row : verdict.rows) rows_[row.row.id()] = &row;
   }
 
   // Null if there is none.
-  const T* find(const Row& row) const {
-    const auto found = items_.find(row.id());
-    return found == items_.end() ? nullptr : found->second;
+  const gate::RowVerdict* find(const Row& row) const {
+    const auto found = rows_.find(row.id());
+    return found == rows_.end() ? nullptr : found->second;
   }
 
  private:
-  std::unordered_map<std::string, const T*> items_;
+  std::unordered_map<std::string, const gate::RowVerdict*> rows_;
 };
 
 }  // namespace assay::bench::render

@@ -98,7 +98,7 @@ std::string steps_section(const Dossier& dossier) {
   const Trends trends = trends_of(dossier);
   std::vector<std::pair<const Row*, const Step*>> steps;
   for (const Trend& trend : trends.rows) {
-    for (const Step& step : trend.steps) steps.emplace_back(trend.row, &step);
+    for (const Step& step : trend.steps) steps.emplace_back(&trend.latest->row, &step);
   }
   std::ranges::stable_sort(steps, std::greater(), [](auto& entry) { return entry.second->to; });
   std::string text = fmt::format("\n### Steps over {}\n\n", counted(trends.runs.size(), "report"));

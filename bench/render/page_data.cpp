@@ -93,7 +93,7 @@ Json trends_data(const Dossier& dossier) {
   for (const Run* run : trends.runs) runs.push_back(one_line(run->label()));
   for (const std::string& why : trends.left_out) left_out.push_back(one_line(why));
   for (const Trend& trend : trends.rows) {
-    Json& out = rows.emplace_back(named(*trend.row));
+    Json& out = rows.emplace_back(named(trend.latest->row));
     for (const auto& time : trend.times) out["times"].push_back(figure(time));
     out["overall"] = figure(trend.overall);
     out["steps"] = Json::array();

@@ -2,26 +2,12 @@
 
 #include <fmt/format.h>
 
-#include <filesystem>
 #include <map>
 
 #include "bench/render/formats.h"
 #include "bench/report/files.h"
 
 namespace assay::bench::render {
-namespace {
-
-void refuse_to_replace_an_input(const Request& request) {
-  std::vector<std::string> inputs = request.reports;
-  inputs.insert(inputs.end(), {request.baseline, request.policy});
-  for (const std::string& input : inputs) {
-    if (std::error_code absent; std::filesystem::equivalent(input, request.out, absent)) {
-      throw InputError(fmt::format("--out {} would replace the input {}", request.out, input));
-    }
-  }
-}
-
-}  // namespace
 
 ExitCode render_command(const Request& request) {
   const std::map<std::string, std::string (*)(const Dossier&)> formats{
@@ -31,8 +17,9 @@ ExitCode render_command(const Request& request) {
     throw InputError(fmt::format("--format is html, markdown or junit, not '{}'", request.format));
   }
   if (request.reports.empty()) throw InputError("render needs at least one report");
-  refuse_to_replace_an_input(request);
-  require_writable(request.out);
+  std::vector<std::string> inputs = request.reports;
+  inputs.insert(inputs.end(), {request.baseline, request.policy});
+  require_writable(request.out, inputs);
   write_atomically(request.out, format->second(read_dossier(request)));
   return kPassed;
 }

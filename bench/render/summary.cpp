@@ -50,7 +50,7 @@ std::string comparison_totals(const gate::Verdict& verdict) {
   if (!verdict.has_baseline) {
     return "There is no baseline, so nothing was compared: a slowdown would not show.";
   }
-  if (verdict.rows.empty()) return "No row was compared with the baseline.";
+  if (verdict.rows.empty()) return "Nothing could be compared with the baseline.";
   std::map<gate::Change, std::size_t> counts;
   for (const gate::RowVerdict& row : verdict.rows) ++counts[row.change];
   std::vector<std::string> parts;

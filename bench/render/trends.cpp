@@ -3,41 +3,21 @@
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
+#include <cmath>
 #include <map>
-#include <set>
 
+#include "bench/gate/comparable.h"
+#include "bench/gate/index.h"
 #include "bench/render/text.h"
 
 namespace assay::bench::render {
 namespace {
 
-std::set<std::string> devices_of(const Run& run) {
-  std::set<std::string> devices;
-  for (const Measurement& m : run.report.measurements) devices.insert(m.row.device);
-  return devices;
-}
-
-// Why the run's times do not belong on one line with the subject's, or nothing.
-std::string difference(const Run& run, const Run& subject) {
-  if (run.report.measurements.empty()) return "it timed nothing";
-  for (const char* key : {"device", "gpu", "cpu", "size", "model"}) {
-    const std::string theirs = run.fact(key), ours = subject.fact(key);
-    if (!theirs.empty() && !ours.empty() && theirs != ours) {
-      return fmt::format("its {} is {}, not {}", key, theirs, ours);
-    }
-  }
-  if (const auto theirs = devices_of(run), ours = devices_of(subject); theirs != ours) {
-    return fmt::format("it ran on {}, not {}", fmt::join(theirs, " and "),
-                       fmt::join(ours, " and "));
-  }
-  return "";
-}
-
 // The gate's verdict on one run against an earlier one.
 class Comparison {
  public:
   Comparison(const Run& earlier, const Run& later, const gate::Policy& policy)
-      : verdict_(gate::judge(later.report, &earlier.report, policy)), rows_(verdict_.rows) {
+      : verdict_(gate::judge(later.report, &earlier.report, policy)), rows_(verdict_) {
     for (const gate::Finding& finding : verdict_.findings) {
       // Demands and coverage hold whatever the earlier run did, so they explain no step.
       if (finding.code == kFailed && finding.topic < gate::Topic::kDemand) {
@@ -63,22 +43,22 @@ class Comparison {
 
  private:
   gate::Verdict verdict_;
-  ById<gate::RowVerdict> rows_;
+  RowVerdicts rows_;
   std::map<std::string, std::vector<std::string>> reasons_;
 };
 
 // Adds run `now` to every trend. A row is compared with the last run that has it, so that a run of
 // only some utilities hides no step in the others.
 void extend(Trends& trends, std::size_t now, const gate::Policy& policy) {
-  const ById measurements(trends.runs[now]->report.measurements);
+  const gate::Index index(trends.runs[now]->report);
   std::map<std::size_t, Comparison> comparisons;
   const auto against = [&](std::size_t earlier) -> const Comparison& {
     return comparisons.try_emplace(earlier, *trends.runs[earlier], *trends.runs[now], policy)
         .first->second;
   };
   for (Trend& trend : trends.rows) {
-    const Measurement* measurement = measurements.find(*trend.row);
-    if (measurement == nullptr) continue;
+    const Measurement* measurement = index.measurement(trend.latest->row.id());
+    if (measurement == nullptr || gate::incomparable(*trend.latest, *measurement)) continue;
     trend.times[now] = time_of(*measurement);
     std::size_t first = 0;
     while (!trend.times[first]) ++first;
@@ -86,13 +66,13 @@ void extend(Trends& trends, std::size_t now, const gate::Policy& policy) {
     std::size_t last = now - 1;
     while (!trend.times[last]) --last;
 
-    const gate::RowVerdict* row = against(last).find(*trend.row);
+    const gate::RowVerdict* row = against(last).find(trend.latest->row);
     if (row &&
         (row->change == gate::Change::kRegressed || row->change == gate::Change::kImproved)) {
       trend.steps.push_back({last, now, row->change, against(last).explain(*row)});
     }
     if (now + 1 < trends.runs.size()) continue;
-    if (const auto* whole = against(first).find(*trend.row)) trend.overall = whole->time;
+    if (const auto* whole = against(first).find(trend.latest->row)) trend.overall = whole->time;
   }
 }
 
@@ -103,16 +83,18 @@ Trends trends_of(const Dossier& dossier) {
   const Run& subject = dossier.subject();
   if (subject.report.measurements.empty()) return trends;
   for (const Run& run : dossier.runs) {
-    if (const std::string why = difference(run, subject); why.empty()) {
-      trends.runs.push_back(&run);
+    if (run.report.measurements.empty()) {
+      trends.left_out.push_back(run.file + ": it timed nothing");
+    } else if (const auto difference = gate::incomparable(subject.report, run.report)) {
+      trends.left_out.push_back(fmt::format("{}, taken as a baseline: {}", run.file, *difference));
     } else {
-      trends.left_out.push_back(fmt::format("{}: {}", run.file, why));
+      trends.runs.push_back(&run);
     }
   }
   if (trends.runs.size() < 2) return trends;
   for (const Measurement& m : subject.report.measurements) {
     if (!m.row.is_judged()) continue;
-    trends.rows.push_back({&m.row, std::vector<std::optional<Figure>>(trends.runs.size())});
+    trends.rows.push_back({&m, std::vector<std::optional<Figure>>(trends.runs.size())});
   }
   for (std::size_t now = 0; now < trends.runs.size(); ++now) extend(trends, now, dossier.policy);
   return trends;

@@ -16,8 +16,8 @@ struct Step {
 };
 
 struct Trend {
-  const Row* row = nullptr;
-  std::vector<std::optional<Figure>> times;  // One for each run.
+  const Measurement* latest = nullptr;
+  std::vector<std::optional<Figure>> times;  // One for each run, if it timed the same work.
   std::vector<Step> steps;
   // The gate's ratio of the last time to the first, which shows a drift too slow to make a step.
   std::optional<Interval> overall;

@@ -61,7 +61,7 @@ function addTrends({ runs, leftOut, rows }) {
     { title: "Steps", kind: "wide", key: gravity, cell: (row) => row.steps.map(stepLine) },
   ];
   const legend = about(
-    `${runs.length} reports, from ${runs[0]} to ${runs.at(-1)}. The line is the time as measured. ` +
+    `${runs.length} reports, from ${runs[0]} to ${runs.at(-1)}. The line is the measured time. ` +
       "Steps and the change from first to last are the gate's, which allows for a slower machine.",
   );
   const table = new Table(sorted(rows, gravity, 1), columns.filter(Boolean), 15);

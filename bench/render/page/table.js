@@ -15,6 +15,9 @@ function sorted(rows, key, direction) {
     .map(([, row]) => row);
 }
 
+const searchable = ({ id, utility, work, contender, reason }) =>
+  [id, utility, work, contender, reason].join(" ").toLowerCase();
+
 // A menu of the values that one field takes. It is hidden if there is nothing to choose.
 function menuOf(rows, field, label) {
   const values = [...new Set(rows.map((row) => row[field]))].filter(Boolean).sort();
@@ -75,7 +78,7 @@ class Table {
     const words = this.search.value.toLowerCase().split(/\s+/).filter(Boolean);
     const chosen = this.menus.filter((menu) => menu.value).map(({ name, value }) => [name, value]);
     this.matches = this.rows.filter((row) => {
-      row.text ??= [row.id, row.utility, row.work, row.contender, row.reason].join(" ").toLowerCase();
+      row.text ??= searchable(row);
       return (
         chosen.every(([field, value]) => row[field] === value) &&
         words.every((word) => row.text.includes(word))
@@ -89,7 +92,8 @@ class Table {
       this.headers[index].setAttribute("aria-sort", direction > 0 ? "ascending" : "descending");
     }
     const [some, all] = [count(this.matches.length), count(this.rows.length)];
-    this.status.value = `${some === all ? "" : `${some} of `}${all} ${all === "1" ? "row" : "rows"}`;
+    const total = `${all} ${all === "1" ? "row" : "rows"}`;
+    this.status.value = some === all ? total : `${some} of ${total}`;
     this.body.replaceChildren();
     this.showMore();
   }
