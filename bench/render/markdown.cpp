@@ -108,8 +108,8 @@ std::string steps_section(const Dossier& dossier) {
   text += limited(steps, kListItems, "step", [&](const auto& entry) {
     const auto& [row, step] = entry;
     return fmt::format("- {} **{}** at {}, after {}: {}", quoted(row->id()),
-                       gate::name_of(step->change), quoted(trends.runs[step->to]->label()),
-                       quoted(trends.runs[step->from]->label()), quoted(step->what));
+                       gate::name_of(step->change), quoted(trends.labels[step->to]),
+                       quoted(trends.labels[step->from]), quoted(step->what));
   });
   return text + '\n' + limited(trends.left_out, kListItems, "report", [](const std::string& why) {
            return "- Not in the trend: " + quoted(why);

@@ -90,7 +90,7 @@ Json trends_data(const Dossier& dossier) {
   if (dossier.runs.size() < 2) return nullptr;
   const Trends trends = trends_of(dossier);
   Json runs = Json::array(), left_out = Json::array(), rows = Json::array();
-  for (const Run* run : trends.runs) runs.push_back(one_line(run->label()));
+  for (const std::string& label : trends.labels) runs.push_back(one_line(label));
   for (const std::string& why : trends.left_out) left_out.push_back(one_line(why));
   for (const Trend& trend : trends.rows) {
     Json& out = rows.emplace_back(named(trend.latest->row));

@@ -76,6 +76,21 @@ void extend(Trends& trends, std::size_t now, const gate::Policy& policy) {
   }
 }
 
+// Nightly runs often share a commit, and then their start tells them apart.
+std::vector<std::string> labels_of(const std::vector<const Run*>& runs) {
+  std::map<std::string, int> uses;
+  for (const Run* run : runs) ++uses[run->label()];
+  std::vector<std::string> labels;
+  for (const Run* run : runs) {
+    std::string& label = labels.emplace_back(run->label());
+    if (uses[label] == 1) continue;
+    const std::string started = run->fact("started");
+    label +=
+        fmt::format(" ({})", started.empty() ? fmt::format("report {}", labels.size()) : started);
+  }
+  return labels;
+}
+
 }  // namespace
 
 Trends trends_of(const Dossier& dossier) {
@@ -91,6 +106,7 @@ Trends trends_of(const Dossier& dossier) {
       trends.runs.push_back(&run);
     }
   }
+  trends.labels = labels_of(trends.runs);
   if (trends.runs.size() < 2) return trends;
   for (const Measurement& m : subject.report.measurements) {
     if (!m.row.is_judged()) continue;

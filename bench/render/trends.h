@@ -26,6 +26,7 @@ struct Trend {
 // It points into the dossier.
 struct Trends {
   std::vector<const Run*> runs;       // Oldest first.
+  std::vector<std::string> labels;    // One for each run.
   std::vector<std::string> left_out;  // Each names a run that is unlike the subject, and says how.
   std::vector<Trend> rows;            // Those of assay's own contenders that the subject measured.
 };

@@ -25,8 +25,8 @@ const breakable = (name) => name.split(/(?<=_)/).flatMap((part) => [part, elemen
 const count = (number) => number.toLocaleString("en");
 
 function digits(value) {
-  const plain = value === 0 || (value >= 1e-3 && value < 1e5);
-  return plain ? String(Number(value.toPrecision(3))) : value.toExponential(1).replace(".0", "");
+  if (value > 0 && (value < 1e-3 || value >= 1e5)) return value.toExponential(1).replace(".0", "");
+  return String(value >= 100 ? Math.round(value) : Number(value.toPrecision(3)));
 }
 
 function inUnits(value, step, units) {

@@ -128,8 +128,9 @@ def test_names_and_reasons_stay_text(browser, render, make):
     browser.open(render("html", old, new, baseline=old))
     assert browser.value("[typeof hit, document.images.length]") == ["undefined", 0]
     assert browser.each("script", "e.type") == ["application/json", "module"]
-    for place in ("#findings pre", "#skips .reason", "#checks .reason", "#trends code", "option"):
+    for place in ("#findings pre", "#skips .reason", "#checks .reason", "option"):
         assert shown in browser.each(place)
+    assert browser.each("#trends code") == [f"{shown} (report 2)"]
     assert browser.value("document.title").endswith(shown)
 
 

@@ -113,6 +113,11 @@ def test_a_time_on_another_workload_is_no_part_of_a_trend(markdown, make):
     assert "**regressed** at `c3`, after `c1`" in markdown(*reports)
 
 
+def test_runs_of_one_commit_are_told_apart(markdown, make):
+    runs = [make.timed({"a": n}, commit="c", started=f"2026-03-0{n}T02:00:00Z") for n in (1, 2)]
+    assert "at `c (2026-03-02T02:00:00Z)`, after `c (2026-03-01T02:00:00Z)`" in markdown(*runs)
+
+
 def test_a_run_of_other_utilities_hides_no_step(markdown, make):
     times = [{"a": 1, "b": 1}, {"b": 1}, {"a": 2, "b": 1}]
     text = markdown(*(make.timed(t, commit=f"c{n}") for n, t in enumerate(times)))
