@@ -8,11 +8,23 @@ add_library(
   assay_harness STATIC
   cli/commands.cpp
   cli/repeat.cpp
+  gate/changes.cpp
+  gate/command.cpp
+  gate/comparable.cpp
+  gate/demands.cpp
+  gate/findings.cpp
+  gate/gate.cpp
+  gate/policy.cpp
+  gate/time.cpp
+  gate/verdict.cpp
+  report/field.cpp
   report/files.cpp
   report/json.cpp
   report/merge.cpp
   report/report.cpp
+  report/rounds.cpp
   report/statistics.cpp
+  report/stored.cpp
   report/terminal.cpp
   supervise/installation.cpp
   supervise/launch.cpp
@@ -25,8 +37,10 @@ add_library(
 target_include_directories(assay_harness PUBLIC "${PROJECT_SOURCE_DIR}")
 target_link_libraries(assay_harness PUBLIC fmt::fmt-header-only nlohmann_json::nlohmann_json
                       PRIVATE Boost::headers)
-# Nothing here is hot, and this halves the time to compile it.
+# Only parsing is hot, and this halves the time to compile the rest.
 target_compile_options(assay_harness PUBLIC -O1)
+set_source_files_properties(report/json.cpp PROPERTIES COMPILE_OPTIONS -O2)
+add_subdirectory(render)
 set_source_files_properties(supervise/installation.cpp PROPERTIES COMPILE_DEFINITIONS
                             "ASSAY_BUILD_PYTHON=\"${Python_EXECUTABLE}\"")
 
@@ -44,8 +58,10 @@ target_compile_options(assay_probes PRIVATE -ffp-contract=off)
 # One rank: it embeds Python, and runs the catalog's cases.
 add_executable(
   assay-worker
+  measure/contention.cpp
   measure/device.cpp
   measure/measure.cpp
+  measure/pace.cpp
   measure/timing.cpp
   verify/compare.cpp
   verify/golden.cpp

@@ -4,6 +4,7 @@
 #include <csignal>
 
 #include "bench/cli/commands.h"
+#include "bench/cli/judging.h"
 #include "bench/supervise/installation.h"
 #include "bench/supervise/launch.h"
 #include "bench/supervise/process.h"
@@ -13,12 +14,10 @@ namespace {
 
 struct Options {
   Job job{.goldens = installation::goldens()};
-  std::optional<int> ranks;
+  std::optional<int> ranks, rounds, budget;
   std::string out;
   bool json = false;
 };
-
-std::string not_empty(const std::string& text) { return text.empty() ? "it is empty" : ""; }
 
 CLI::App* add_command(CLI::App& app, const char* name, const char* summary, Options& options) {
   CLI::App* command = app.add_subcommand(name, summary);
@@ -72,6 +71,8 @@ ExitCode dispatch(Options options) {
   if (job.command == "list") return list_command(job, options.json);
   if (job.command == "record") return record_command(job, options.ranks);
 
+  job.rounds = options.rounds.value_or(job.rounds);
+  if (!options.rounds) job.budget = options.budget.value_or(job.size == "full" ? 30 : 6);
   job.ranks = options.ranks.value_or(1);
   if (const auto place = torchrun_place()) {
     if (options.ranks.value_or(place->world) != place->world) {
@@ -93,9 +94,13 @@ int run_program(int argc, char** argv) {
 
   CLI::App* run = add_command(app, "run", "Verify, time, and measure memory", options);
   add_run_options(*run, options);
-  run->add_option("--rounds", options.job.rounds, "Independent rounds of timing")
-      ->check(CLI::Range(1, 1000))
-      ->capture_default_str();
+  run->add_option("--rounds", options.rounds,
+                  "Exactly so many rounds of timing (default: 7, and more while they are noisy)")
+      ->check(CLI::Range(1, 1000));
+  run->add_option("--budget", options.budget,
+                  "Seconds for timing a noisy workload (default: 6, or 30 at full size)")
+      ->check(CLI::Range(0, 86400))
+      ->excludes("--rounds");
   add_run_options(*add_command(app, "verify", "Verify only", options), options);
   add_command(app, "list", "Show the catalog", options)
       ->add_flag("--json", options.json, "As an array of objects");
@@ -104,6 +109,7 @@ int run_program(int argc, char** argv) {
   record->add_flag("--check", options.job.check, "Write nothing: check that they still agree");
   record->add_option("--ranks", options.ranks, "Of the distributed cases, only this world size")
       ->check(CLI::Range(1, kLargestRecordedWorld));
+  Judging judging(app);
 
   try {
     app.parse(argc, argv);
@@ -115,6 +121,7 @@ int run_program(int argc, char** argv) {
     return kBadInput;
   }
   options.job.command = app.get_subcommands().front()->get_name();
+  if (const auto code = judging.run(options.job.command)) return *code;
   watch_for_interrupts();
   return dispatch(std::move(options));
 }

@@ -48,4 +48,12 @@ std::string repeat_command(const Job& job, const Row& row) {
   return command;
 }
 
+Job job_of(const Json& environment) {
+  Job job{.command = "run", .goldens = installation::goldens()};
+  for (const auto& [key, value] : {std::pair("size", &job.size), std::pair("model", &job.model)}) {
+    if (environment.value(key, Json()).is_string()) *value = environment.at(key);
+  }
+  return job;
+}
+
 }  // namespace assay::bench

@@ -13,4 +13,7 @@ std::string shell_word(const std::string& text);
 // A shell command that runs the row's case again, as the job ran it.
 std::string repeat_command(const Job& job, const Row& row);
 
+// The job that wrote a report, as far as its `environment` tells.
+Job job_of(const Json& environment);
+
 }  // namespace assay::bench

@@ -51,6 +51,11 @@ std::int64_t status_bytes(const std::string& field) {
 
 }  // namespace
 
+void steady_the_heap() {
+  mallopt(M_MMAP_THRESHOLD, 32 << 20);
+  mallopt(M_TRIM_THRESHOLD, 1 << 30);
+}
+
 HeapPoison::HeapPoison() { poisoning = true; }
 
 HeapPoison::~HeapPoison() { poisoning = false; }

@@ -3,21 +3,42 @@
 #include <algorithm>
 #include <chrono>
 
+#include "bench/measure/contention.h"
+#include "bench/measure/heap.h"
 #include "bench/measure/timing.h"
+#include "bench/report/rounds.h"
 #include "bench/verify/inputs.h"
 
 namespace assay::bench {
 namespace {
 
-// A round of one contender repeats the call for about this long, preparation included.
-constexpr double kSmallRoundSeconds = 0.04, kFullRoundSeconds = 0.15;
+// A round of one contender repeats the call for about this long, preparation included. Those that
+// the gate judges get more of the time than their yardsticks.
+constexpr double kSmallRoundSeconds = 0.03, kFullRoundSeconds = 0.1, kJudgedShare = 3;
 constexpr double kMostCalls = 200;
+constexpr std::size_t kFewestPaces = 4;
+
+// More rounds are added until each judged time has this standard error, or the budget is spent.
+constexpr double kWantedError = 0.01;
+constexpr int kMostRounds = 200;
+
+double seconds_since(std::chrono::steady_clock::time_point start) {
+  return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+}
 
 struct Entry {
   const Contender* contender;
   Measurement measurement;
   int calls = 1;
   bool failed = false;
+
+  bool is_settled() const {
+    if (failed || !contender->row.is_judged()) return true;
+    const Measurement calm = undisturbed(measurement, usual_contention(measurement) + kDisturbance);
+    if (calm.seconds.size() < kFewestRounds) return false;
+    const double variance = typical(ratios(calm.seconds, calm.pace)).variance;
+    return variance <= kWantedError * kWantedError;
+  }
 };
 
 class Bench {
@@ -37,17 +58,24 @@ class Bench {
     step(entry, [&] {
       const auto start = std::chrono::steady_clock::now();
       timed_call(entry);
-      const std::chrono::duration<double> spent = std::chrono::steady_clock::now() - start;
-      const double budget = worker_.job.size == "full" ? kFullRoundSeconds : kSmallRoundSeconds;
-      entry.calls = static_cast<int>(std::clamp(budget / spent.count(), 1.0, kMostCalls));
+      double length = worker_.job.size == "full" ? kFullRoundSeconds : kSmallRoundSeconds;
+      if (entry.contender->row.is_judged()) length *= kJudgedShare;
+      entry.calls = static_cast<int>(std::clamp(length / seconds_since(start), 1.0, kMostCalls));
     });
     entry.calls = -static_cast<int>(worker_.ranks.max(-entry.calls));
   }
 
   void time_round(Entry& entry, bool last) {
     step(entry, [&] {
+      const ContentionWatch contention;
+      paces_.clear();
       entry.measurement.seconds.push_back(
           median_seconds(entry.calls, [&] { return timed_call(entry); }));
+      if (has_pace_) {
+        while (paces_.size() < kFewestPaces) paces_.push_back(probe_.pace(probe_.flush_caches()));
+        entry.measurement.pace.push_back(median(paces_));
+      }
+      entry.measurement.contention.push_back(contention.share());
       if (last) inspect_(*entry.contender, observe(result_));
     });
   }
@@ -100,9 +128,12 @@ class Bench {
 
   double timed_call(const Entry& entry) {
     reset();
-    if (moves_bytes_) probe_.flush_caches();
+    const double flush_seconds = moves_bytes_ ? probe_.flush_caches() : 0;
     worker_.ranks.barrier();
-    return worker_.device.seconds([&] { result_ = inputs_.drive(drive_, *entry.contender); });
+    const double seconds =
+        worker_.device.seconds([&] { result_ = inputs_.drive(drive_, *entry.contender); });
+    if (has_pace_) paces_.push_back(probe_.pace(flush_seconds));
+    return seconds;
   }
 
   std::map<std::string, double> counters() const {
@@ -118,6 +149,8 @@ class Bench {
   const py::object drive_;
   const std::int64_t reads_, writes_;
   const bool moves_bytes_ = worker_.ranks.any(reads_ + writes_ > 0);
+  const bool has_pace_ = moves_bytes_ && !worker_.device.is_cuda();
+  std::vector<double> paces_;  // Of this round, one beside each call.
   py::object result_;  // Freed outside the timed call.
 };
 
@@ -128,6 +161,7 @@ std::vector<Measurement> measure(const Worker& worker, const Task& task,
                                  const Inspect& inspect) {
   if (contenders.empty()) return {};
   worker.begin(task);
+  steady_the_heap();
   Bench bench(worker, task, inspect);
   std::vector<Entry> entries;
   for (const Contender* contender : contenders) {
@@ -135,12 +169,20 @@ std::vector<Measurement> measure(const Worker& worker, const Task& task,
   }
 
   std::vector<double> floors;
-  const int rounds = worker.job.rounds;
-  for (int round = 0; round < rounds; ++round) {
+  const auto start = std::chrono::steady_clock::now();
+  const auto wants_more = [&](int rounds) {
+    const bool settled = std::all_of(entries.begin(), entries.end(), std::mem_fn(&Entry::is_settled));
+    const double next_ends = seconds_since(start) * (rounds + 2) / std::max(1, rounds);
+    return !worker.ranks.any(rounds + 1 >= kMostRounds || next_ends > worker.job.budget) &&
+           worker.ranks.any(!settled);
+  };
+  bool last = false;
+  for (int round = 0; !last; ++round) {
+    last = round + 1 >= worker.job.rounds && !wants_more(round);
     if (const auto floor = bench.floor_seconds()) floors.push_back(*floor);
     // Each round starts with another contender, so that none always follows the same one.
     for (std::size_t i = 0; i < entries.size(); ++i) {
-      bench.time_round(entries[(i + round) % entries.size()], round + 1 == rounds);
+      bench.time_round(entries[(i + round) % entries.size()], last);
     }
   }
   const auto gpu_state = worker.device.gpu_state();

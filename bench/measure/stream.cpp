@@ -33,6 +33,18 @@ void copy(const std::uint64_t* from, std::uint64_t* to, std::size_t bytes) {
   hwy::FlushStream();
 }
 
+float multiply(int steps) {
+  const hn::ScalableTag<float> d;
+  const auto factor = hn::Set(d, 0.999F), term = hn::Set(d, 0.001F);
+  auto a = hn::Iota(d, 0), b = hn::Iota(d, 1), c = hn::Iota(d, 2), e = hn::Iota(d, 3);
+  auto f = hn::Iota(d, 4), g = hn::Iota(d, 5), h = hn::Iota(d, 6), i = hn::Iota(d, 7);
+  const auto step = [&](auto&... chains) HWY_ATTR {
+    ((chains = hn::MulAdd(chains, factor, term)), ...);
+  };
+  for (; steps > 0; --steps) step(a, b, c, e, f, g, h, i);
+  return hn::GetLane(hn::MulAdd(hn::MulAdd(a, b, c), hn::MulAdd(e, f, g), hn::Add(h, i)));
+}
+
 }  // namespace assay::bench::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
 
@@ -41,6 +53,7 @@ namespace assay::bench {
 
 HWY_EXPORT(read);
 HWY_EXPORT(copy);
+HWY_EXPORT(multiply);
 
 std::uint64_t stream_read(const std::uint64_t* words, std::size_t bytes) {
   return HWY_DYNAMIC_DISPATCH(read)(words, bytes);
@@ -49,6 +62,8 @@ std::uint64_t stream_read(const std::uint64_t* words, std::size_t bytes) {
 void stream_copy(const std::uint64_t* from, std::uint64_t* to, std::size_t bytes) {
   HWY_DYNAMIC_DISPATCH(copy)(from, to, bytes);
 }
+
+float multiply_and_add(int steps) { return HWY_DYNAMIC_DISPATCH(multiply)(steps); }
 
 }  // namespace assay::bench
 #endif

@@ -3,8 +3,8 @@
 #include <cstddef>
 #include <cstdint>
 
-// Moving bytes as fast as one thread can, for the floors. Pointers are aligned to kStreamBlock, and
-// sizes are multiples of it.
+// One thread's vector units at full speed, for the floors and the pace. Pointers are aligned to
+// kStreamBlock, and sizes are multiples of it.
 namespace assay::bench {
 
 inline constexpr std::size_t kStreamBlock = 4096;
@@ -14,5 +14,8 @@ std::uint64_t stream_read(const std::uint64_t* words, std::size_t bytes);
 
 // Its stores bypass the cache, so that the destination is not read first.
 void stream_copy(const std::uint64_t* from, std::uint64_t* to, std::size_t bytes);
+
+// Keeps the vector units full for so many steps, and touches no memory.
+float multiply_and_add(int steps);
 
 }  // namespace assay::bench

@@ -7,6 +7,7 @@
 #include <algorithm>
 
 #include "assay/kernel/parallel.h"
+#include "bench/measure/pace.h"
 #include "bench/measure/stream.h"
 #include "bench/report/report.h"
 
@@ -109,7 +110,15 @@ const MemoryProbe& MemoryProbe::of(const Device& device) {
   return probe;
 }
 
-void MemoryProbe::flush_caches() const { read_all(target_); }
+double MemoryProbe::flush_caches() const {
+  if (!device_.is_cuda()) return device_.seconds([&] { read_all(target_); });
+  read_all(target_);  // No wait: the call is queued behind it, and so its launch is hidden.
+  return 0;
+}
+
+double MemoryProbe::pace(double flush_seconds) const {
+  return pace_seconds(words(source_), flush_seconds);
+}
 
 double MemoryProbe::read_bandwidth() const {
   return source_.nbytes() / median_seconds(kProbeCalls, [&] {

@@ -78,7 +78,14 @@ std::string read_file(const fs::path& path, std::size_t max_bytes) {
 
 void write_atomically(const fs::path& path, std::string_view text) { Draft(path).commit(text); }
 
-void require_writable(const fs::path& path) { const Draft draft(path); }
+void require_writable(const fs::path& path, const std::vector<std::string>& inputs) {
+  for (const std::string& input : inputs) {
+    if (std::error_code absent; fs::equivalent(input, path, absent)) {
+      throw InputError(fmt::format("--out {} would replace the input {}", path.string(), input));
+    }
+  }
+  const Draft draft(path);
+}
 
 TemporaryFolder::TemporaryFolder() {
   std::string name = fs::temp_directory_path() / "assay-XXXXXX";

@@ -3,6 +3,7 @@
 #include <filesystem>
 #include <string>
 #include <string_view>
+#include <vector>
 
 // Whole files in and out. Every failure is an InputError that names the file and the cause.
 namespace assay::bench {
@@ -12,8 +13,9 @@ std::string read_file(const std::filesystem::path& path, std::size_t max_bytes);
 // Readers see the old file or the whole new one, never a part.
 void write_atomically(const std::filesystem::path& path, std::string_view text);
 
-// Fails now as write_atomically would fail later, and changes nothing.
-void require_writable(const std::filesystem::path& path);
+// Fails now as write_atomically would fail later, or if it would replace one of `inputs`.
+void require_writable(const std::filesystem::path& path,
+                      const std::vector<std::string>& inputs = {});
 
 // A new private folder, removed with all that it holds.
 class TemporaryFolder {

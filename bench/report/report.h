@@ -57,6 +57,7 @@ struct Measurement {
   std::vector<double> floor_rounds;  // Empty for a job that moves no bytes.
   // For each round, the share of its time in which the machine ran other work on our cores.
   std::vector<double> contention;
+  std::vector<double> pace;  // For each round, the seconds of a fixed job. Empty off the CPU.
   std::int64_t bytes_moved = 0;
   std::int64_t host_peak_bytes = 0;
   std::int64_t device_peak_bytes = 0;

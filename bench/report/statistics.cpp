@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <boost/math/distributions/students_t.hpp>
+#include <boost/math/statistics/bivariate_statistics.hpp>
 #include <boost/math/statistics/univariate_statistics.hpp>
 #include <cmath>
 #include <limits>
@@ -14,6 +15,9 @@ namespace policies = boost::math::policies;
 // Six digits are plenty, and several times quicker than the default.
 using StudentsT = boost::math::students_t_distribution<
     double, policies::policy<policies::promote_double<false>, policies::digits10<6>>>;
+
+// Beyond this, a few rounds cannot tell a correlation from a trend.
+constexpr double kMostLikeness = 0.75;
 
 }  // namespace
 
@@ -30,14 +34,19 @@ Estimate typical(const std::vector<double>& values) {
   std::transform(values.begin(), values.end(), logs.begin(), [](double x) { return std::log(x); });
   if (logs.size() < 2) return {logs.at(0), std::numeric_limits<double>::infinity()};
 
-  std::sort(logs.begin(), logs.end());
+  std::vector<double> sorted = logs;
+  std::sort(sorted.begin(), sorted.end());
   const auto trimmed = static_cast<std::ptrdiff_t>(logs.size() / 5);
-  const auto first = logs.begin() + trimmed, last = logs.end() - trimmed;
-  std::fill(logs.begin(), first, *first);
-  std::fill(last, logs.end(), *(last - 1));
+  const auto first = sorted.begin() + trimmed, last = sorted.end() - trimmed;
+  for (double& log : logs) log = std::clamp(log, *first, *(last - 1));
+
   const auto all = static_cast<double>(logs.size()), kept = static_cast<double>(last - first);
-  return {statistics::mean(first, last), statistics::variance(logs) * all / (kept * (kept - 1)),
-          kept - 1};
+  const double spread = statistics::variance(logs);
+  const std::vector<double> earlier(logs.begin(), logs.end() - 1), later(logs.begin() + 1, logs.end());
+  const double likeness =
+      spread > 0 ? std::clamp(statistics::covariance(earlier, later) / spread, 0.0, kMostLikeness) : 0;
+  return {statistics::mean(first, last),
+          spread * all / (kept * (kept - 1)) * (1 + likeness) / (1 - likeness), kept - 1};
 }
 
 Estimate operator/(const Estimate& numerator, const Estimate& denominator) {

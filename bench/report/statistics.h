@@ -27,7 +27,8 @@ struct Estimate {
 };
 
 // The mean of the middle 60% of positive values, so that a disturbed round does not count, with
-// Yuen's error. One value has an infinite error.
+// Yuen's error. The values are in the order of time, and the error grows where each resembles the
+// one before. One value has an infinite error.
 Estimate typical(const std::vector<double>& values);
 
 // The ratio of two independent estimates, with Welch's degrees of freedom.

@@ -40,7 +40,8 @@ struct Job {
   std::string goldens;
   std::string model;
   int ranks = 1;
-  int rounds = 7;
+  int rounds = 7;     // The fewest.
+  double budget = 0;  // Seconds of timing for one workload, within which rounds may be added.
   double timeout = 120;
   bool share_gpu = false;
   bool compiled = false;
@@ -55,7 +56,7 @@ struct Job {
 };
 
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Job, command, names, cases, candidates, device, size, backend,
-                                   originals, goldens, model, ranks, rounds, timeout, share_gpu,
+                                   originals, goldens, model, ranks, rounds, budget, timeout, share_gpu,
                                    compiled, check, grouped, external, scratch, finished, faults)
 
 }  // namespace assay::bench

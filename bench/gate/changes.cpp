@@ -1,0 +1,153 @@
+#include "bench/gate/changes.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <unordered_set>
+
+#include "bench/gate/comparable.h"
+#include "bench/gate/time.h"
+
+namespace assay::bench::gate {
+namespace {
+
+bool ran(const Check* check) { return check != nullptr && check->status != Status::kSkipped; }
+
+// One row in both reports. Each thing found makes its verdict worse.
+class RowComparison {
+ public:
+  RowComparison(const Row& row, const Thresholds& limits, Findings& findings)
+      : verdict_{row}, limits_(limits), findings_(findings) {}
+
+  RowVerdict verdict() && { return std::move(verdict_); }
+  void mark(Change change) { verdict_.change = std::max(verdict_.change, change); }
+
+  void checks(const Check* before, const Check* after) {
+    if (ran(after) && after->status == Status::kFail) return mark(Change::kRegressed);
+    if (!ran(before)) return;
+    if (after == nullptr) return miss("it is in the baseline, and missing from this report");
+    if (!ran(after)) return miss("it ran in the baseline, and is now skipped: " + after->reason);
+    if (before->status == Status::kFail) return mark(Change::kImproved);
+    errors(*before, *after);
+  }
+
+  void measurements(Pair pair, const std::vector<Pair>& yardsticks, std::size_t rows) {
+    if (const auto difference = incomparable(*pair.after, *pair.before)) {
+      return find(Topic::kReport, Change::kInconclusive, *difference);
+    }
+    memory(pair.before->peak_bytes(), pair.after->peak_bytes());
+    const TimeChange time = compare_time(pair, yardsticks, limits_.time_percent, rows);
+    verdict_.time = time.ratio;
+    verdict_.machine = time.machine;
+    time.reason.empty() ? mark(time.change) : find(Topic::kTime, time.change, time.reason);
+  }
+
+  // A row that has failed or is missing needs no second finding for its lack of a time.
+  void untimed() {
+    if (verdict_.change < Change::kMissing) miss("it was timed in the baseline, and is missing here");
+  }
+
+ private:
+  void find(Topic topic, Change change, const std::string& reason) {
+    mark(change);
+    findings_.add(topic, change == Change::kInconclusive ? kCannotJudge : kFailed, verdict_.row,
+                  reason);
+  }
+  void miss(const std::string& reason) { find(Topic::kMissing, Change::kMissing, reason); }
+
+  bool grew(double before, double after) const {
+    return after > before && after >= before * limits_.error_factor;
+  }
+
+  void errors(const Check& before, const Check& after) {
+    if (!before.max_error) return;
+    if (!after.max_error) return miss("its error was measured in the baseline, and is missing here");
+    const bool share_grew =
+        before.bound_used && after.bound_used && grew(*before.bound_used, *after.bound_used);
+    if (!grew(*before.max_error, *after.max_error) && !share_grew) return;
+    const std::string growth =
+        fmt::format("its error went from {:.3g} to {:.3g}", *before.max_error, *after.max_error);
+    if (!after.bound_used) {
+      find(Topic::kError, Change::kInconclusive, growth + ", and the report gives no bound_used");
+    } else if (*after.bound_used > limits_.error_share_of_bound) {
+      find(Topic::kError, Change::kRegressed,
+           fmt::format("{}, and from {:.0f}% to {:.0f}% of its bound", growth,
+                       before.bound_used.value_or(0) * 100, *after.bound_used * 100));
+    }
+  }
+
+  void memory(std::int64_t before, std::int64_t after) {
+    const auto exceeds = [&](std::int64_t more, std::int64_t less) {
+      const auto extra = static_cast<double>(more - less);
+      return extra > limits_.memory_bytes &&
+             extra * 100 > static_cast<double>(less) * limits_.memory_percent;
+    };
+    verdict_.extra_bytes = after - before;
+    if (exceeds(before, after)) mark(Change::kImproved);
+    if (!exceeds(after, before)) return;
+    constexpr double kMiB = 1 << 20;
+    find(Topic::kMemory, Change::kRegressed,
+         fmt::format("peak memory went from {:.2f} MiB to {:.2f} MiB, with {:g}% allowed",
+                     before / kMiB, after / kMiB, limits_.memory_percent));
+  }
+
+  RowVerdict verdict_;
+  Thresholds limits_;
+  Findings& findings_;
+};
+
+// Other people's code on the same work, or without any, the ATen version.
+std::vector<Pair> yardsticks_of(const Measurement& row, const Index& report, const Index& baseline) {
+  constexpr std::size_t kMostLookedAt = 64;  // A real run has a handful.
+  std::vector<Pair> others, aten;
+  const auto& beside = report.beside(row);
+  for (std::size_t i = 0; i < std::min(beside.size(), kMostLookedAt); ++i) {
+    const Pair pair{baseline.measurement(beside[i]->row.id()), beside[i]};
+    if (pair.after == &row || pair.before == nullptr) continue;
+    if (!pair.after->row.is_judged()) others.push_back(pair);
+    if (pair.after->row.contender == "aten") aten.push_back(pair);
+  }
+  return others.empty() ? aten : others;
+}
+
+std::vector<const Row*> rows_that_ran(const Report& report, const Report& baseline) {
+  std::vector<const Row*> rows;
+  std::unordered_set<std::string> ids;
+  const auto add = [&](const Row& row) {
+    if (row.is_judged() && ids.insert(row.id()).second) rows.push_back(&row);
+  };
+  for (const Report* each : {&report, &baseline}) {
+    for (const Measurement& measurement : each->measurements) add(measurement.row);
+    for (const Check& check : each->checks) {
+      if (ran(&check)) add(check.row);
+    }
+  }
+  return rows;
+}
+
+}  // namespace
+
+std::vector<RowVerdict> compare_rows(const Index& report, const Index& baseline,
+                                     const Policy& policy, Findings& findings) {
+  const std::vector<Measurement>& all = report.report().measurements;
+  const auto timed = static_cast<std::size_t>(
+      std::count_if(all.begin(), all.end(), [](auto& row) { return row.row.is_judged(); }));
+  std::vector<RowVerdict> verdicts;
+  for (const Row* row : rows_that_ran(report.report(), baseline.report())) {
+    const std::string id = row->id();
+    const Pair pair{baseline.measurement(id), report.measurement(id)};
+    RowComparison comparison(*row, policy.thresholds_for(*row), findings);
+    comparison.checks(baseline.check(id), report.check(id));
+    if (pair.before && pair.after && pair.after->row.is_judged()) {
+      comparison.measurements(pair, yardsticks_of(*pair.after, report, baseline), timed);
+    } else if (pair.before) {
+      comparison.untimed();
+    } else if (pair.after || !ran(baseline.check(id))) {
+      comparison.mark(Change::kNew);
+    }
+    verdicts.push_back(std::move(comparison).verdict());
+  }
+  return verdicts;
+}
+
+}  // namespace assay::bench::gate

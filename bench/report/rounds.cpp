@@ -1,0 +1,33 @@
+#include "bench/report/rounds.h"
+
+namespace assay::bench {
+
+double usual_contention(const Measurement& measurement) {
+  return measurement.contention.empty() ? 0 : median(measurement.contention);
+}
+
+Measurement undisturbed(Measurement measurement, double most) {
+  const std::size_t rounds = measurement.seconds.size();
+  if (measurement.pace.size() != rounds) measurement.pace.clear();
+  if (measurement.contention.size() != rounds) measurement.contention.clear();
+  if (measurement.contention.empty()) return measurement;
+
+  const std::vector<double> contention = measurement.contention;
+  for (std::vector<double>* values : {&measurement.seconds, &measurement.pace,
+                                      &measurement.floor_rounds, &measurement.contention}) {
+    if (values->size() != rounds) continue;
+    std::size_t kept = 0;
+    for (std::size_t round = 0; round < rounds; ++round) {
+      if (contention[round] <= most) (*values)[kept++] = (*values)[round];
+    }
+    values->resize(kept);
+  }
+  return measurement;
+}
+
+std::vector<double> ratios(std::vector<double> numerators, const std::vector<double>& denominators) {
+  for (std::size_t i = 0; i < denominators.size(); ++i) numerators.at(i) /= denominators[i];
+  return numerators;
+}
+
+}  // namespace assay::bench

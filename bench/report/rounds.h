@@ -1,0 +1,23 @@
+#pragma once
+
+#include <vector>
+
+#include "bench/report/report.h"
+#include "bench/report/statistics.h"
+
+// Which rounds of a measurement count, and what they say once the machine's pace is taken out.
+namespace assay::bench {
+
+// A round is disturbed when its contention is this much above the usual.
+inline constexpr double kDisturbance = 0.1;
+
+// The median, or 0 if it was not recorded.
+double usual_contention(const Measurement& measurement);
+
+// Without the rounds whose contention is above `most`. Lists that lack a value for each round go.
+Measurement undisturbed(Measurement measurement, double most);
+
+// Round by round. With no denominators, the numerators.
+std::vector<double> ratios(std::vector<double> numerators, const std::vector<double>& denominators);
+
+}  // namespace assay::bench
