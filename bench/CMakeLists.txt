@@ -18,19 +18,26 @@ add_library(
   gate/time.cpp
   gate/verdict.cpp
   report/field.cpp
+  report/failures.cpp
   report/files.cpp
   report/json.cpp
   report/merge.cpp
+  report/ranking.cpp
   report/report.cpp
   report/rounds.cpp
   report/statistics.cpp
   report/stored.cpp
   report/terminal.cpp
+  supervise/candidate.cpp
+  supervise/contest.cpp
   supervise/installation.cpp
   supervise/launch.cpp
   supervise/ledger.cpp
+  supervise/memory.cpp
+  supervise/nursery.cpp
   supervise/process.cpp
   supervise/progress.cpp
+  supervise/shrink.cpp
   supervise/socket.cpp
   supervise/supervisor.cpp
   supervise/watchdog.cpp)
@@ -68,12 +75,16 @@ add_executable(
   verify/inputs.cpp
   verify/observation.cpp
   verify/record.cpp
+  verify/threads.cpp
+  verify/timed_inputs.cpp
   verify/verifier.cpp
+  worker/candidate.cpp
   worker/channel.cpp
   worker/environment.cpp
   worker/main.cpp
   worker/plan.cpp
-  worker/ranks.cpp)
+  worker/ranks.cpp
+  worker/run.cpp)
 target_link_libraries(assay-worker PRIVATE assay::core assay_harness assay_probes assay_reference
                                            benchmark::benchmark)
 target_precompile_headers(assay-worker PRIVATE <ATen/ATen.h> <torch/csrc/utils/pybind.h>

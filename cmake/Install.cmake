@@ -12,6 +12,8 @@ install(TARGETS assay assay-worker DESTINATION torch_assay/bin)
 install(DIRECTORY impl/python/torch_assay bench/assay_catalog bench/assay_launcher
                   reference/assay_reference DESTINATION . PATTERN __pycache__ EXCLUDE)
 install(DIRECTORY golden DESTINATION torch_assay)
+install(FILES examples/entropy.py examples/entropy_triton.py examples/entropy.cu
+        DESTINATION torch_assay/examples)
 install(FILES "${ASSAY_PACKAGE}/torch_version.txt" reports/report.schema.json
         DESTINATION torch_assay)
 

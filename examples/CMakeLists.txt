@@ -1,3 +1,10 @@
+# `assay` compiles a candidate when it is entered. This only keeps the example from rotting.
+if(ASSAY_WITH_CUDA)
+  add_library(entropy_candidate OBJECT entropy.cu)
+  target_link_libraries(entropy_candidate PRIVATE torch::torch torch::cuda)
+  set_target_properties(entropy_candidate PROPERTIES CUDA_ARCHITECTURES 80-real)
+endif()
+
 # Torch's wheels have Gloo's code but not its headers, which ProcessGroupGloo.hpp includes.
 find_path(GLOO_INCLUDE_DIR gloo/context.h)
 if(NOT GLOO_INCLUDE_DIR)

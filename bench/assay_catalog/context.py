@@ -9,6 +9,8 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+FLOATS = (torch.float64, torch.float32, torch.bfloat16, torch.float16)
+
 
 def rounded(values: Tensor, dtype: torch.dtype) -> Tensor:
     """A portable cast. From float64 to 16 bits, some Torch versions round once and some twice."""
@@ -25,7 +27,7 @@ class Context:
 
     key: str
     variant: int
-    """0, or 1 for new values of the same shapes, which expose a cached result."""
+    """0, or 1 and 2 for new values of the same shapes, which expose a cached result."""
     device: torch.device
     rank: int
     world: int
@@ -33,6 +35,8 @@ class Context:
     """A folder that the ranks of one machine share, and that is removed after the run."""
     fill: Callable[[Tensor, int, bool, float, float], None]
     """The harness's generator: `fill(out, seed, normal, scale, shift)`."""
+    secret: str = ""
+    """For a candidate, a text that differs in every run. It seeds what no one may know before."""
     draws: int = 0
 
     def folder(self, name: str) -> Path:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cache, partial
 from operator import itemgetter
 from typing import Any
@@ -20,22 +20,27 @@ from torch.distributed.tensor import (
     distribute_tensor,
 )
 
+from assay_reference.exact import Exact
 from assay_reference.exact import grads as exact
 
-from . import layouts
+from . import layouts, sequences
 from .context import Context
+from .given import Given, varied
 from .record import (
     ANY_WORLD,
     FLOATS,
     Bound,
     Call,
     Case,
+    Custom,
     Divergence,
     Function,
     Record,
+    Shape,
     Tolerance,
     Workload,
     call,
+    shape_name,
 )
 
 F64, F32, BF16, F16 = FLOATS
@@ -56,8 +61,10 @@ def _model(grads: Sequence[Tensor | None]) -> nn.ParameterList:
 
 
 def _call(model: nn.Module, max_norm: float) -> Call:
-    dense = (grad for grad in exact.gradients(model).values() if not grad.is_sparse)
-    return Call(model, max_norm).holding(*map(exact.local_values, dense))
+    def dense() -> list[Tensor]:
+        return [exact.local_values(g) for g in exact.gradients(model).values() if not g.is_sparse]
+
+    return Call(model, max_norm).holding(dense)
 
 
 def _clip(
@@ -81,13 +88,15 @@ def _in_one_collective(case: Case) -> Case:
         return result | {"collectives": _collectives() - before if others() else None}
 
     def right(model: nn.Module, max_norm: float) -> dict[str, object]:
-        result = exact.clip_grad(model, max_norm)
+        return as_if_one(exact.clip_grad(model, max_norm))
+
+    def as_if_one(result: dict[str, object], *_: object) -> dict[str, object]:
         return result | {"collectives": 1 if others() else None}
 
     def others() -> bool:
         return dist.get_world_size() > 1
 
-    return replace(case, drive=drive, exact=right)
+    return replace(case, drive=drive, exact=right, leeway=as_if_one)
 
 
 def _on_model(
@@ -173,6 +182,25 @@ def _plain_cases() -> Iterator[Case]:
     yield Case(
         "no limit", lambda c: Call(_model(_values([1])(c)), None), worlds=(1,), raises=TypeError
     )
+
+
+def _exact_norm(model: nn.Module, max_norm: float) -> Exact:
+    return exact.as_result(exact.grad_norm(model))
+
+
+def _sequence_cases() -> Iterator[Case]:
+    def norm_at(shape: Shape) -> Case:
+        return Case("", lambda c: _call(_model(_random(shape)(c)), math.inf), F32)
+
+    # More tensors than one launch of a multi-tensor kernel can take.
+    sizes = _random(*([length] for length in [*sequences.LENGTHS, *[3] * 300]))
+    yield _case("many sizes", sizes, golden=False)
+    for case in (
+        sequences.unforeseen_sizes(norm_at, _exact_norm),
+        sequences.many_calls(norm_at, _exact_norm),
+        sequences.one_element_changed(norm_at((5, 8009)), _exact_norm, lambda m, _: m[0].grad, 100),
+    ):
+        yield replace(case, worlds=ANY_WORLD)
 
 
 def _line(context: Context) -> DeviceMesh:
@@ -338,12 +366,16 @@ def _partial_cases() -> Iterator[Case]:
         worlds=(4,),
     )
     yield unsummed(
-        "a pending maximum", _terms(random, _line, Partial("max")), raises=NotImplementedError
+        "a pending maximum",
+        _terms(random, _line, Partial("max")),
+        raises=NotImplementedError,
+        promise="to refuse it",
     )
     yield unsummed(
         "terms on only one rank",
         lambda c: (_terms(random, _line, Partial()) if c.rank else random)(c),
         raises=RuntimeError,
+        promise="to refuse it",
     )
 
 
@@ -393,51 +425,105 @@ def _clip_grad_norm(model: nn.Module, max_norm: float) -> float:
     return nn.utils.clip_grad_norm_(model.parameters(), max_norm, foreach=True).item()
 
 
-def _workloads(size: str, device: str) -> list[Workload]:
-    name = "2M" if size == "small" else "1B" if device == "cuda" else "135M"
-    elements = sum(map(math.prod, _SIZES[name]))
+@dataclass(frozen=True)
+class _Timed:
+    """Gradients to time, whose norm alone is taken or which are clipped too."""
 
-    def inputs(dtype: torch.dtype, max_norm: float, context: Context) -> Call:
-        """Each gradient is another window on one draw, since drawing them all takes seconds."""
-        shapes = _SIZES[name]
-        pool = context.normal([max(map(math.prod, shapes))], dtype, std=0.01, shared=True)
-        grads = [pool[i : i + math.prod(s)].view(s).clone() for i, s in enumerate(shapes)]
-        return _call(_model(grads), max_norm)
+    name: str
+    grads: Grads
+    dtype: torch.dtype
+    bytes: int
 
-    def norm_only(dtype: torch.dtype) -> Workload:
+    def _workload(self, name: str, max_norm: float, **fields: Any) -> Workload:
+        narrow = replace(_NARROW_SQUARES, certain=False) if self.dtype == F16 else None
         return Workload(
-            f"{name} parameters",
-            partial(inputs, dtype, math.inf),
-            dtype,
-            exact=lambda model, _: exact.as_result(exact.grad_norm(model)),
+            name,
+            lambda context: _call(_model(self.grads(context)), max_norm),
+            self.dtype,
+            divergence=narrow,
             worlds=ANY_WORLD,
+            **fields,
+        )
+
+    def norm(self, max_norm: float = math.inf) -> Workload:
+        return self._workload(
+            self.name,
+            max_norm,
+            exact=_exact_norm,
             replicated=float,
-            reads=elements * dtype.itemsize,
+            reads=self.bytes,
             peers={"get_total_norm": _get_total_norm},
         )
 
-    def sample(grad: Tensor) -> Tensor:
-        return grad.view(-1)[::101].clone()
+    def clipped(self, max_norm: float, pick: Function = exact.local_values) -> Workload:
+        return self._workload(
+            f"{self.name}, clipped",
+            max_norm,
+            drive=partial(_clip, pick=pick),
+            exact=partial(exact.clip_grad, pick=pick),
+            mutates=True,
+            replicated=itemgetter("norm"),
+            timed=call,
+            reset=_grow,
+            reads=2 * self.bytes,
+            writes=self.bytes,
+            peers={"clip_grad_norm_": _clip_grad_norm},
+        )
 
-    def grow(model: nn.Module, max_norm: float) -> None:
-        torch._foreach_mul_(list(exact.gradients(model).values()), 2)
 
-    clipped = Workload(
-        f"{name} parameters, clipped",
-        partial(inputs, BF16, 1.0),
-        BF16,
-        drive=partial(_clip, pick=sample),
-        exact=partial(exact.clip_grad, pick=sample),
-        mutates=True,
-        worlds=ANY_WORLD,
-        replicated=itemgetter("norm"),
-        timed=call,
-        reset=grow,
-        reads=2 * elements * BF16.itemsize,
-        writes=elements * BF16.itemsize,
-        peers={"clip_grad_norm_": _clip_grad_norm},
+def _grow(model: nn.Module, max_norm: float) -> None:
+    torch._foreach_mul_(list(exact.gradients(model).values()), 2)
+
+
+def _sample(grad: Tensor) -> Tensor:
+    """With the last element, which a kernel that drops its tail misses."""
+    return torch.cat([grad.view(-1)[::101], grad.view(-1)[-1:]])
+
+
+def _llama(size: str, device: str, dtype: torch.dtype) -> _Timed:
+    name = "2M" if size == "small" else "1B" if device == "cuda" else "135M"
+    shapes = _SIZES[name]
+
+    def grads(context: Context) -> list[Tensor]:
+        """Each gradient is another window on one draw, since drawing them all takes seconds."""
+        pool = context.normal([max(map(math.prod, shapes))], dtype, std=0.01, shared=True)
+        return [pool[i : i + math.prod(s)].view(s).clone() for i, s in enumerate(shapes)]
+
+    return _Timed(f"{name} parameters", grads, dtype, sum(map(math.prod, shapes)) * dtype.itemsize)
+
+
+def _workloads(size: str, device: str) -> list[Workload]:
+    single, half = _llama(size, device, F32), _llama(size, device, BF16)
+    return [single.norm(), *([half.norm()] if size == "full" else []), half.clipped(1.0, _sample)]
+
+
+def _retyped(size: str, device: str, dtype: torch.dtype) -> list[Workload]:
+    timed = _llama(size, device, dtype)
+    return [timed.norm(), timed.clipped(1.0, _sample)]
+
+
+def _shaped(shape: Shape, dtype: torch.dtype) -> list[Workload]:
+    elements = math.prod(shape)
+    timed = _Timed(shape_name(shape), _random(shape, dtype=dtype), dtype, elements * dtype.itemsize)
+    return [timed.norm(), timed.clipped(math.sqrt(elements) / 4)]
+
+
+def _given(given: Given) -> list[Workload]:
+    """The original takes a model, so every tensor but `max_norm` is a gradient."""
+    max_norm = given.scalars(max_norm=float).get("max_norm", math.inf)
+    if max_norm < 0:
+        given.refuse(f"needs a 'max_norm' of 0 or more, but got {max_norm}")
+    tensors = [given.floats(name) for name in given.unclaimed()]
+    if not tensors:
+        given.refuse("needs at least one gradient, under any name")
+    timed = _Timed(
+        f"{given.name} {sum(map(Tensor.numel, tensors))} parameters",
+        lambda context: [varied(tensor, context, scaled=True, shared=True) for tensor in tensors],
+        max((tensor.dtype for tensor in tensors), key=lambda dtype: torch.finfo(dtype).eps),
+        sum(tensor.nbytes for tensor in tensors),
     )
-    return [norm_only(F32), *([norm_only(BF16)] if size == "full" else []), clipped]
+    norm = math.hypot(*(torch.linalg.vector_norm(t, dtype=F64).item() for t in tensors))
+    return [timed.clipped(max_norm) if norm > max_norm else timed.norm(max_norm)]
 
 
 RECORDS = [
@@ -447,6 +533,7 @@ RECORDS = [
         summary="Clips gradients by their norm over all ranks",
         cases=[
             *_plain_cases(),
+            *_sequence_cases(),
             *map(_in_one_collective, (*_shard_cases(), *_layout_cases())),
             *_partial_cases(),
         ],
@@ -462,5 +549,6 @@ RECORDS = [
         },
         kernels=True,
         workloads=_workloads,
+        custom=Custom(shaped=_shaped, retyped=_retyped, given=_given),
     )
 ]

@@ -12,23 +12,30 @@ from torch import Tensor
 
 from assay_reference.exact import logits as exact
 
+from . import sequences
 from .context import Context
+from .given import Given, varied
 from .model import real_logits
 from .record import (
     FLOATS,
+    TWO_OR_MORE,
     Bound,
     Call,
     Case,
+    Custom,
     Divergence,
     Function,
     Record,
+    Shape,
     Tolerance,
     Workload,
     dtype_name,
+    shape_name,
 )
 
 F64, F32, BF16, F16 = FLOATS
 QWEN_VOCABULARY = 151_936
+_ROWS = {"cpu": {"small": 16, "full": 256}, "cuda": {"small": 256, "full": 8192}}
 
 Sample = Callable[[Context], tuple[Tensor, Tensor]]
 """Makes logits and labels."""
@@ -48,6 +55,8 @@ class _Subject:
     name: str
     exact: Function
     arguments: Callable[[Tensor, Tensor], tuple[Any, ...]]
+    scalars: dict[str, type]
+    """The other parameters, which a user's file may set."""
     logprobs: bool = False
     entropy: bool = False
 
@@ -225,6 +234,17 @@ def _value_cases(subject: _Subject) -> Iterator[Case]:
     yield from subject.both("as bfloat16", F32, _random((3, 97), F32), dtype=BF16)
 
 
+def _sequence_cases(subject: _Subject) -> Iterator[Case]:
+    def at(make: Function, shape: Shape) -> Case:
+        return make("", F32, _random(shape, F32))
+
+    def logits(*args: Any) -> Tensor:
+        return next(arg for arg in args if isinstance(arg, Tensor))
+
+    yield from sequences.cases(partial(at, subject.forward), subject.exact, logits, 12)
+    yield sequences.many_sizes(partial(at, subject.backward), subject.exact, "many sizes, backward")
+
+
 def _label_cases(subject: _Subject) -> Iterator[Case]:
     for dtype in (F32, BF16):
         yield from subject.both("ignored labels", dtype, _padded(dtype), ignore_index=-100)
@@ -294,7 +314,7 @@ def _timed(case: Case, elements: int) -> Workload:
 
 
 def _workloads(subject: _Subject, size: str, device: str) -> list[Workload]:
-    rows = {"cpu": {"small": 16, "full": 256}, "cuda": {"small": 256, "full": 8192}}[device][size]
+    rows = _ROWS[device][size]
 
     def at(rows: int, dtype: torch.dtype, make: Function, suffix: str = "", /, **more: Any) -> Any:
         sample = _random((rows, QWEN_VOCABULARY), dtype)
@@ -308,6 +328,71 @@ def _workloads(subject: _Subject, size: str, device: str) -> list[Workload]:
             at(rows, F32, subject.forward),
             at(1, BF16, subject.forward),
         ]
+    return found
+
+
+def _shaped(subject: _Subject, shape: Shape, dtype: torch.dtype) -> list[Workload]:
+    both = subject.both(shape_name(shape), dtype, _random(shape, dtype))
+    return [_timed(case, math.prod(shape)) for case in both]
+
+
+def _retyped(subject: _Subject, size: str, device: str, dtype: torch.dtype) -> list[Workload]:
+    return _shaped(subject, (_ROWS[device][size], QWEN_VOCABULARY), dtype)
+
+
+def _given_labels(given: Given, logits: Tensor, ignore_index: int | None) -> Tensor:
+    labels, vocabulary = given.tensor("labels"), logits.shape[-1]
+    if labels.dtype not in (torch.int64, torch.int32) or labels.shape != logits.shape[:-1]:
+        given.refuse(
+            f"needs 'labels' of int64 or int32 and the shape {[*logits.shape[:-1]]}, "
+            f"but got {dtype_name(labels.dtype)} {[*labels.shape]}"
+        )
+    outside = labels[(labels < 0) | (labels >= vocabulary)].unique().tolist()
+    if bad := [label for label in outside if label != ignore_index]:
+        given.refuse(
+            f"got the label {bad[0]}, outside a vocabulary of {vocabulary}; "
+            "to skip padding, add 'ignore_index'"
+        )
+    return labels
+
+
+def _given_scalars(subject: _Subject, given: Given, rows: int) -> tuple[_Subject, dict[str, Any]]:
+    """A subject that passes the file's positional arguments, and the file's keywords."""
+    scalars = given.scalars(**subject.scalars)
+    for name, value in scalars.items():
+        if name != "ignore_index" and not 0 < value < math.inf:
+            given.refuse(f"needs a positive '{name}', but got {value}")
+    if chunk_size := scalars.pop("chunk_size", None):
+        subject = replace(subject, arguments=lambda x, y: (x, chunk_size))
+    if bsz := scalars.pop("bsz", None):
+        if rows % bsz:
+            given.refuse(f"needs a 'bsz' that divides the {rows} rows, but got {bsz}")
+        subject = replace(subject, arguments=lambda x, y: (bsz, x))
+    return subject, scalars
+
+
+def _given(subject: _Subject, given: Given) -> list[Workload]:
+    logits = given.floats("logits", dimensions=2)
+    if not logits.amax(-1).isfinite().all():
+        given.refuse(
+            f"needs a distribution in each row, but as {dtype_name(logits.dtype)} "
+            "one has NaN, +inf or only -inf"
+        )
+    labels = exact.any_labels(logits)
+    fault = _CLAMP_OVERFLOWS if subject is _CATEGORICAL else _ZERO_TIMES_INF
+    subject, keywords = _given_scalars(subject, given, labels.numel())
+    if subject.logprobs:
+        labels = _given_labels(given, logits, keywords.get("ignore_index"))
+
+    def sample(context: Context) -> tuple[Tensor, Tensor]:
+        return varied(logits, context, scaled=True), labels.to(context.device, copy=True)
+
+    both = subject.both(
+        f"{given.name} {shape_name(logits.shape)}", logits.dtype, sample, **keywords
+    )
+    found = [_timed(case, logits.numel()) for case in both]
+    if subject.entropy and logits.min().isinf():
+        return [replace(case, divergence=replace(fault, certain=False)) for case in found]
     return found
 
 
@@ -343,7 +428,12 @@ def _record(subject: _Subject, summary: str, own_cases: Iterator[Case], **more: 
         utility=subject.name,
         family="logits",
         summary=summary,
-        cases=[*_shape_cases(subject), *_value_cases(subject), *own_cases],
+        cases=[
+            *_shape_cases(subject),
+            *_value_cases(subject),
+            *_sequence_cases(subject),
+            *own_cases,
+        ],
         exact=subject.exact,
         bound=Bound(ulps=1, terms=8),
         tolerances={
@@ -355,24 +445,46 @@ def _record(subject: _Subject, summary: str, own_cases: Iterator[Case], **more: 
         kernels=True,
         workloads=partial(_workloads, subject),
         on_model=partial(_on_model, subject),
+        custom=Custom(
+            shaped=partial(_shaped, subject),
+            retyped=partial(_retyped, subject),
+            given=partial(_given, subject),
+            dtype=BF16,
+            dimensions=TWO_OR_MORE,
+            meaning="rows and a vocabulary, such as 64x32000",
+        ),
         **more,
     )
 
 
 _ENTROPY = _Subject(
-    "entropy_from_logits", exact.entropy_from_logits, lambda x, y: (x,), entropy=True
+    "entropy_from_logits",
+    exact.entropy_from_logits,
+    lambda x, y: (x,),
+    {"chunk_size": int},
+    entropy=True,
 )
 _LOGPROBS = _Subject(
-    "logprobs_from_logits", exact.logprobs_from_logits, lambda x, y: (x, y), logprobs=True
+    "logprobs_from_logits",
+    exact.logprobs_from_logits,
+    lambda x, y: (x, y),
+    {"ignore_index": int},
+    logprobs=True,
 )
 _CATEGORICAL = _Subject(
     "get_category_distribution_entropy",
     exact.get_category_distribution_entropy,
     lambda x, y: (len(x), x),
+    {"bsz": int},
     entropy=True,
 )
 _TOKEN_STATS = _Subject(
-    "token_stats", exact.token_stats, lambda x, y: (x, y), logprobs=True, entropy=True
+    "token_stats",
+    exact.token_stats,
+    lambda x, y: (x, y),
+    {"temperature": float, "ignore_index": int},
+    logprobs=True,
+    entropy=True,
 )
 
 RECORDS = [

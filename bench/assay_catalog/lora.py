@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from assay_reference.exact import Exact
+from assay_reference.exact import Exact, accumulator_for
 from assay_reference.exact import lora as exact
 
 from .context import Context
@@ -22,12 +22,15 @@ from .record import (
     Bound,
     Call,
     Case,
+    Custom,
     Divergence,
     Function,
     Record,
+    Shape,
     Tolerance,
     Workload,
     returns,
+    shape_name,
 )
 
 F64, F32, BF16, F16 = FLOATS
@@ -68,6 +71,7 @@ KINDS: dict[str, Build] = {
     "Conv3d": lambda: nn.Conv3d(2, 5, 2),
 }
 DORA: Config = {"use_dora": True}
+_AROUND_TILES = [(1, 1), (63, 65), (129, 127), (515, 17), (9, 259)]
 
 
 def _named(**builds: Build) -> Build:
@@ -97,12 +101,16 @@ def _model(build: Build, configs: Sequence[Config], dtype: torch.dtype, context:
     return model
 
 
+def _values(model: nn.Module) -> list[Tensor]:
+    return [parameter.data for parameter in model.parameters()]
+
+
 def _inputs(
     build: Build, configs: Sequence[Config] = ({},), dtype: torch.dtype = F32, **arguments: Any
 ) -> Callable[[Context], Call]:
     def inputs(context: Context) -> Call:
         model = _model(build, configs, dtype, context)
-        return Call(model, **arguments).holding(*(p.data for p in model.parameters()))
+        return Call(model, **arguments).holding(partial(_values, model))
 
     return inputs
 
@@ -233,6 +241,8 @@ def _layer_cases() -> Iterator[Case]:
         yield case("DoRA on every kind of layer", others, DORA, dtype=dtype)
         yield case("three adapters", linear, {}, {"r": 1}, {"r": 5, "lora_alpha": 2}, dtype=dtype)
     yield case("GPT-2's Conv1D", _named(fc=KINDS["Conv1D"]))
+    edges = {f"fc{i}": partial(nn.Linear, *shape) for i, shape in enumerate(_AROUND_TILES)}
+    yield replace(case("sizes around tiles", _named(**edges), {"r": 33}, {"r": 70}), golden=False)
     yield case("rsLoRA", linear, {"use_rslora": True, "r": 7})
     yield case("lora_bias", _named(fc=KINDS["Linear"], conv=KINDS["Conv2d"]), {"lora_bias": True})
     yield case("DoRA after LoRA", linear, {}, DORA)
@@ -425,6 +435,7 @@ def _unmerge_cases() -> Iterator[Case]:
         drive=_many_cycles,
         exact=lambda model: model.fc.base_layer.weight.data.clone(),
         divergence=Divergence("the original rounds twice a cycle, and the weights drift"),
+        promise="that `exact=True` restores every bit",
         mutates=True,
     )
     yield _behaviour(
@@ -446,30 +457,34 @@ _SIZES = {
     "135M": _llama_shapes(576, 192, 1536, 38),
     "1B": _llama_shapes(2048, 256, 5632, 22),
 }
+_RANK = 16
 
 
-def _large_model(shapes: Sequence[tuple[int, int]], context: Context) -> Call:
+def _large_model(
+    shapes: Sequence[tuple[int, int]], rank: int, dtype: torch.dtype, context: Context
+) -> Call:
     """Each parameter is another window on one draw, since drawing them all takes seconds."""
     linears = {
-        f"fc{i}": nn.Linear(inputs, outputs, bias=False, device="meta", dtype=BF16)
+        f"fc{i}": nn.Linear(inputs, outputs, bias=False, device="meta", dtype=dtype)
         for i, (outputs, inputs) in enumerate(shapes)
     }
     base = nn.ModuleDict(linears).to_empty(device=context.device)
-    model = _adapt(base, [{"r": 16, "lora_alpha": 32}])
-    parameters = [p.data for p in model.parameters()]
-    pool = context.normal([max(map(math.prod, shapes)) + len(parameters)], std=0.0625)
+    model = _adapt(base, [{"r": rank, "lora_alpha": 2 * rank}])
+    parameters = _values(model)
+    pool = context.normal([max(map(Tensor.numel, parameters)) + len(parameters)], std=0.0625)
     for i, parameter in enumerate(parameters):
         parameter.copy_(pool[i : i + parameter.numel()].view_as(parameter))
-    return Call(model).holding(*parameters)
+    return Call(model).holding(partial(_values, model))
 
 
-def _sample(weight: Tensor) -> Tensor:
-    return weight.reshape(-1)[::101].clone()
+def _sample(weight: Tensor, step: int) -> Tensor:
+    return weight.reshape(-1)[::step].clone()
 
 
-def _sampled_cycle(patches: Function, model: Any) -> list[Tensor]:
+def _sampled_cycle(step: int, patches: Function, model: Any) -> list[Tensor]:
     def weights() -> Tensor:
-        return torch.cat([_sample(m.base_layer.weight.data) for m in exact.layers(model).values()])
+        layers = exact.layers(model).values()
+        return torch.cat([_sample(layer.base_layer.weight.data, step) for layer in layers])
 
     with patches().merge(model):
         model.merge_adapter()
@@ -479,35 +494,52 @@ def _sampled_cycle(patches: Function, model: Any) -> list[Tensor]:
     return [merged, weights()]
 
 
-def _exact_cycle(model: nn.Module) -> list[Exact]:
+def _exact_cycle(step: int, dtype: torch.dtype, model: nn.Module) -> list[Exact]:
     samples = []
     for layer in exact.layers(model).values():
         weight = exact.merged(layer, exact.adapters(layer))["weight"]
         tensors = (layer.base_layer.weight.data, weight.value, torch.as_tensor(weight.terms))
-        samples.append([_sample(tensor).double() for tensor in tensors])
+        samples.append([_sample(tensor, step).double() for tensor in tensors])
     base, merged, terms = (torch.cat(column) for column in zip(*samples, strict=True))
     # The merged weight was rounded by up to half a unit, and rounding again can double that.
-    lost = merged.abs() * torch.finfo(BF16).eps / (BOUND.terms * torch.finfo(F32).eps)
-    return [Exact(merged, BF16, terms), Exact(base, BF16, 2 * terms + lost)]
+    wide, limits = accumulator_for(dtype), torch.finfo(dtype)
+    unit = merged.abs().clamp_min(limits.smallest_normal) * limits.eps
+    lost = unit / (BOUND.terms * torch.finfo(wide).eps)
+    return [Exact(merged, dtype, terms, wide), Exact(base, dtype, 2 * terms + lost, wide)]
 
 
-def _workloads(size: str, device: str) -> list[Workload]:
+def _timed(
+    name: str, shapes: Sequence[tuple[int, int]], rank: int, dtype: torch.dtype, step: int
+) -> Workload:
+    """Every `step`th element of the weights is checked."""
+    weights = sum(map(math.prod, shapes)) * dtype.itemsize
+    adapters = sum(map(sum, shapes)) * rank * accumulator_for(dtype).itemsize
+    return Workload(
+        f"merge and unmerge {name} at rank {rank}",
+        partial(_large_model, shapes, rank, dtype),
+        dtype,
+        drive=partial(_sampled_cycle, step),
+        exact=partial(_exact_cycle, step, dtype),
+        mutates=True,
+        timed=_cycle,
+        reads=2 * (weights + adapters),
+        writes=2 * weights,
+    )
+
+
+def _workloads(size: str, device: str, dtype: torch.dtype = BF16) -> list[Workload]:
     name = "7M" if size == "small" else "1B" if device == "cuda" else "135M"
-    weights = sum(map(math.prod, _SIZES[name])) * BF16.itemsize
-    adapters = sum(map(sum, _SIZES[name])) * 16 * F32.itemsize
-    return [
-        Workload(
-            f"merge and unmerge {name} parameters at rank 16",
-            partial(_large_model, _SIZES[name]),
-            BF16,
-            drive=_sampled_cycle,
-            exact=_exact_cycle,
-            mutates=True,
-            timed=_cycle,
-            reads=2 * (weights + adapters),
-            writes=2 * weights,
-        )
-    ]
+    return [_timed(f"{name} parameters", _SIZES[name], _RANK, dtype, 101)]
+
+
+def _shaped(shape: Shape, dtype: torch.dtype) -> list[Workload]:
+    outputs, inputs, rank = (*shape, _RANK)[:3]
+    return [_timed(shape_name(shape[:2]), [(outputs, inputs)], rank, dtype, 1)]
+
+
+def _elements(shape: Shape) -> int:
+    outputs, inputs, rank = (*shape, _RANK)[:3]
+    return outputs * inputs + (outputs + inputs) * rank
 
 
 _record = partial(
@@ -524,6 +556,15 @@ _record = partial(
     kernels=True,
     bind=partial(_bind, exact=True),
     bind_original=_bind,
+    bind_candidate=_bind,
+    custom=Custom(
+        shaped=_shaped,
+        retyped=_workloads,
+        dtype=BF16,
+        dimensions=(2, 3),
+        meaning="a weight's outputs and inputs, and perhaps a rank, such as 4096x1024x16",
+        elements=_elements,
+    ),
 )
 
 RECORDS = [

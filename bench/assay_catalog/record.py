@@ -3,17 +3,21 @@
 import math
 from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch
 
+from .context import FLOATS as FLOATS
 from .context import Context
+from .given import Given
 
 Function = Callable[..., Any]
+Shape = tuple[int, ...]
 
 DEVICES = ("cpu", "cuda")
-FLOATS = (torch.float64, torch.float32, torch.bfloat16, torch.float16)
 ANY_WORLD = range(1, 1 << 31)
+TWO_OR_MORE = range(2, 1 << 31)
 
 
 class Call:
@@ -21,14 +25,19 @@ class Call:
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         self.args, self.kwargs = args, kwargs
-        self.held: list[torch.Tensor] = []
+        self._find: Callable[[], Sequence[torch.Tensor]] = list
 
-    def holding(self, *tensors: torch.Tensor) -> "Call":
-        """Also treats as inputs these plain tensors, which hide inside an object such as a model.
+    @property
+    def held(self) -> list[torch.Tensor]:
+        return list(self._find())
 
+    def holding(self, find: Callable[[], Sequence[torch.Tensor]]) -> "Call":
+        """Also treats as inputs the plain tensors that `find` finds in an object such as a model.
+
+        It is asked each time, since a contender may replace a tensor that it is meant to change.
         They are left out of the golden's digest, so their bits may differ between processors.
         """
-        self.held.extend(tensors)
+        self._find = find
         return self
 
 
@@ -90,6 +99,10 @@ class Case:
     """A promise tighter than the record's bound."""
     additions: Sequence[str] = ()
     """Keywords in use that the original lacks. Such a case has no golden."""
+    promise: str | None = None
+    """What assay promises here and the original does not, if that is all. Candidates skip it."""
+    leeway: Function | None = None
+    """`leeway(result, *args, **kwargs)` redoes in assay's way what a candidate may do its own."""
     mutates: bool = False
     """Changing the inputs is the job, so `drive` must return the changed values."""
     devices: Sequence[str] = DEVICES
@@ -102,7 +115,7 @@ class Case:
     needs: Callable[[], str | None] | None = None
     """Returns why the case cannot run on this machine, if it cannot."""
     golden: bool = True
-    """False where the inputs are not the project's own, as with a user's model."""
+    """False for a user's inputs, for a series of calls, and where the original's choice varies."""
 
     @property
     def key(self) -> str:
@@ -132,6 +145,22 @@ class Workload(Case):
 
 
 @dataclass(frozen=True, kw_only=True)
+class Custom:
+    """How the user's own shapes, dtypes and tensors become workloads."""
+
+    shaped: Callable[[Shape, torch.dtype], Sequence[Workload]]
+    retyped: Callable[[str, str, torch.dtype], Sequence[Workload]]
+    """The usual workloads of a size and a device, in another dtype."""
+    given: Callable[[Given], Sequence[Workload]] | None = None
+    dtype: torch.dtype = torch.float32
+    """Of a shape that comes without one."""
+    dimensions: Container[int] = range(1, 1 << 31)
+    meaning: str = ""
+    """What those dimensions are, for someone who gave too few or too many."""
+    elements: Callable[[Shape], int] = math.prod
+
+
+@dataclass(frozen=True, kw_only=True)
 class Record:
     """Everything that the harness knows about one utility."""
 
@@ -149,10 +178,26 @@ class Record:
     workloads: Callable[[str, str], Sequence[Workload]] = lambda size, device: ()
     on_model: Callable[[str], Sequence[Case]] = lambda model: ()
     """The cases and workloads that `--model` adds."""
+    custom: Custom | None = None
+    """Without it, `--shape`, `--dtype` and `--inputs` are refused."""
     bind: Callable[[Any], Function] | None = None
     """Makes the contender from a namespace of utilities, where its name alone is not enough."""
     bind_original: Callable[[Any], Function] | None = None
     """The same for the originals alone: how their users would do an addition's job."""
+    bind_candidate: Callable[[Any], Function] | None = None
+    """The same for a candidate, whose namespace has assay's versions of the other utilities."""
+
+    def enter(self, candidate: Function) -> Function:
+        """The contender for a function that has the original's signature."""
+        if self.bind_candidate is None:
+            return candidate
+        import torch_assay
+
+        return self.bind_candidate(SimpleNamespace(**vars(torch_assay) | {self.utility: candidate}))
+
+
+def shape_name(shape: Sequence[int]) -> str:
+    return "x".join(map(str, shape))
 
 
 def dtype_name(dtype: torch.dtype) -> str:

@@ -13,10 +13,27 @@ from torch import Tensor
 from assay_reference.exact import Exact
 from assay_reference.exact import sampling as exact
 
+from . import sequences
 from .context import Context, rounded
+from .given import Given, varied
 from .logits import QWEN_VOCABULARY
 from .model import real_logits
-from .record import FLOATS, Bound, Call, Case, Divergence, Function, Record, Tolerance, Workload
+from .record import (
+    FLOATS,
+    TWO_OR_MORE,
+    Bound,
+    Call,
+    Case,
+    Custom,
+    Divergence,
+    Function,
+    Record,
+    Shape,
+    Tolerance,
+    Workload,
+    returns,
+    shape_name,
+)
 
 F64, F32, BF16, F16 = FLOATS
 
@@ -25,6 +42,7 @@ Sample = Callable[[Context], Tensor]
 
 _ROUNDS_MASS = "the original rounds the cumulative mass to the input's dtype, which moves the cut"
 _MAY_ROUND_MASS = Divergence(f"{_ROUNDS_MASS}, and its sort is not stable", certain=False)
+_BATCHED = "the original applies min_topk to the second dimension, not to the last"
 
 
 def _powers(shape: Sequence[int], dtype: torch.dtype, squarings: int, total: float = 1) -> Sample:
@@ -102,6 +120,33 @@ def _backward(name: str, dtype: torch.dtype, sample: Sample, /, **keywords: Any)
     return Case(f"{name}, backward", inputs, dtype, drive=_differentiate, exact=_exact_gradient)
 
 
+def _backward_with_ties(name: str, dtype: torch.dtype, sample: Sample, /, **keywords: Any) -> Case:
+    """Tied tokens get the same upstream gradient, so that either can stand for the other."""
+
+    def inputs(context: Context) -> Call:
+        logits = sample(context)
+        return Call(logits, logits.sqrt() * 2**-8, **keywords)
+
+    return replace(_backward(name, dtype, sample), inputs=inputs)
+
+
+def _any_ties(result: Any, logits: Tensor, *_: Any, filter_value: float = 0, **__: Any) -> Any:
+    """Among equal probabilities, moves the kept ones to the lowest indices."""
+
+    def order(keys: Tensor) -> Tensor:
+        return keys.argsort(dim=-1, descending=True, stable=True)
+
+    def moved(values: Tensor) -> Tensor:
+        return torch.empty_like(values).scatter_(-1, target, values.detach().gather(-1, source))
+
+    value = result["value"] if isinstance(result, dict) else result
+    kept_first = order(value.detach() * (logits - filter_value).sign())
+    source, target = kept_first.gather(-1, order(logits.gather(-1, kept_first))), order(logits)
+    if isinstance(result, dict):
+        return {name: moved(values) for name, values in result.items()}
+    return moved(result)
+
+
 def _shape_cases() -> Iterator[Case]:
     for dtype in FLOATS:
         for make in (_forward, _backward):
@@ -121,6 +166,10 @@ def _shape_cases() -> Iterator[Case]:
     yield _forward("no tokens", F32, _literal([[], []]))
 
 
+def _is_a_copy(utility: Function, logits: Tensor, **keywords: Any) -> bool:
+    return utility(logits, **keywords).data_ptr() != logits.data_ptr()
+
+
 def _argument_cases() -> Iterator[Case]:
     rows = _flat((3, 97))
     for topp in (1e-30, 0.3, 0.999):
@@ -135,6 +184,8 @@ def _argument_cases() -> Iterator[Case]:
     for make in (_forward, _backward):
         yield make("filter_value 0.001", F32, rows, topp=0.5, filter_value=0.001)
     yield _backward("topp 0", F32, rows, topp=0)
+    copied = _forward("topp 0, a copy", F32, rows, topp=0)
+    yield replace(copied, drive=_is_a_copy, exact=returns(True))
     integers = _forward("integers", F32, _literal([[1, 0, 0]], torch.int64))
     yield replace(integers, dtype=None, raises=RuntimeError)
 
@@ -167,11 +218,20 @@ def _tie_cases() -> Iterator[Case]:
     ]
     for case in cases:
         yield replace(case, name=f"{case.name}, in order", drive=in_order, exact=exact_in_order)
-    cases.append(_backward("ties", F32, _coarse((5, 45), F32), topp=0.75))
+    cases.append(_backward_with_ties("ties", F32, _coarse((5, 45), F32), topp=0.75))
     cases += [_forward("thousands of ties", d, _flat((2, 70_001), d)) for d in (BF16, F16)]
     unstable = Divergence("the original's sort is not stable", certain=False)
     for case in cases:
-        yield replace(case, golden=False, divergence=unstable)
+        yield replace(case, golden=False, divergence=unstable, leeway=_any_ties)
+
+
+def _sequence_cases() -> Iterator[Case]:
+    """The cut is among large probabilities, where no rounding of the mass can move it."""
+
+    def at(shape: Shape) -> Case:
+        return _forward("", F32, _peaked(shape), topp=0.45)
+
+    return sequences.cases(at, exact.top_p_logits, lambda logits: logits, 0.375)
 
 
 def _fault_cases() -> Iterator[Case]:
@@ -192,10 +252,9 @@ def _fault_cases() -> Iterator[Case]:
         wide = _forward("flat, a large vocabulary", dtype, _flat((2, 50_257), dtype), topp=0.9)
         yield fault(wide, _ROUNDS_MASS, drive=count, exact=exact_count)
 
-    batched = "the original applies min_topk to the second dimension, not to the last"
     twice = _literal([[[0.7, 0.2, 0.1]] * 2])
-    yield fault(_forward("three dimensions", F32, twice, topp=0.5), batched)
-    yield fault(_backward("five dimensions", F32, _flat((2, 1, 3, 2, 19)), topp=0.5), batched)
+    yield fault(_forward("three dimensions", F32, twice, topp=0.5), _BATCHED)
+    yield fault(_backward("five dimensions", F32, _flat((2, 1, 3, 2, 19)), topp=0.5), _BATCHED)
     needs_rows = "the original indexes two dimensions, and raises"
     yield fault(_forward("one dimension", F32, _flat((33,))), needs_rows)
     yield fault(_forward("no dimensions", F32, _literal(0.5)), needs_rows)
@@ -215,21 +274,63 @@ def _fault_cases() -> Iterator[Case]:
     yield fault(beside, reason, devices=["cuda"])
 
 
-def _timed(name: str, dtype: torch.dtype, sample: Sample, elements: int) -> Workload:
-    size = elements * dtype.itemsize
-    inputs = _forward(name, dtype, sample).inputs
-    return Workload(name, inputs, dtype, divergence=_MAY_ROUND_MASS, reads=size, writes=size)
+def _timed(case: Case, shape: Sequence[int]) -> Workload:
+    """The backward pass reads the kept probabilities and the upstream, and writes the gradient."""
+    assert case.dtype is not None
+    size, backward = math.prod(shape) * case.dtype.itemsize, case.exact is not None
+    fault = _MAY_ROUND_MASS if len(shape) == 2 else Divergence(_BATCHED, certain=False)
+    fields: dict[str, Any] = vars(case) | {
+        "divergence": fault,
+        "golden": False,
+        "leeway": _any_ties,
+    }
+    return Workload(**fields, reads=size * (3 if backward else 1), writes=size * (1 + backward))
+
+
+def _rows(size: str, device: str) -> int:
+    return 4 if (size, device) == ("small", "cpu") else 64
 
 
 def _workloads(size: str, device: str) -> list[Workload]:
     def at(rows: int, dtype: torch.dtype, kind: str = "flat") -> Workload:
-        sample = (_flat if kind == "flat" else _peaked)((rows, QWEN_VOCABULARY), dtype)
-        return _timed(f"{rows}x{QWEN_VOCABULARY}, {kind}", dtype, sample, rows * QWEN_VOCABULARY)
+        shape = (rows, QWEN_VOCABULARY)
+        sample = (_flat if kind == "flat" else _peaked)(shape, dtype)
+        return _timed(_forward(f"{shape_name(shape)}, {kind}", dtype, sample), shape)
 
+    found = [at(_rows(size, device), F32)]
     if size == "small":
-        return [at(4 if device == "cpu" else 64, F32)]
-    found = [at(64, F32), at(64, F32, "peaked"), at(64, BF16), at(1, F32)]
+        return found
+    found += [at(64, F32, "peaked"), at(64, BF16), at(1, F32)]
     return found if device == "cpu" else [*found, at(1024, F32)]
+
+
+def _both_timed(
+    name: str, dtype: torch.dtype, sample: Sample, shape: Sequence[int], /, **keywords: Any
+) -> list[Workload]:
+    makers = (_forward, _backward_with_ties)
+    return [_timed(make(name, dtype, sample, **keywords), shape) for make in makers]
+
+
+def _shaped(shape: Shape, dtype: torch.dtype) -> list[Workload]:
+    return _both_timed(f"{shape_name(shape)}, flat", dtype, _flat(shape, dtype), shape)
+
+
+def _retyped(size: str, device: str, dtype: torch.dtype) -> list[Workload]:
+    return _shaped((_rows(size, device), QWEN_VOCABULARY), dtype)
+
+
+def _given(given: Given) -> list[Workload]:
+    logits = given.floats("logits", dimensions=2)
+    if not (logits.min() >= 0 and logits.max().isfinite() and logits.amax(-1).min() > 0):
+        given.refuse(
+            "needs probabilities in 'logits', despite the name: finite, not negative, "
+            "and not all 0 in a row"
+        )
+    keywords = given.scalars(topp=float, filter_value=float, min_topk=int)
+    if not 0 <= (filter_value := keywords.get("filter_value", 0)) < math.inf:
+        given.refuse(f"needs a finite 'filter_value' of 0 or more, but got {filter_value}")
+    name, sample = f"{given.name} {shape_name(logits.shape)}", partial(varied, logits, scaled=False)
+    return _both_timed(name, logits.dtype, sample, logits.shape, **keywords)
 
 
 def _on_model(model: str) -> list[Case]:
@@ -242,12 +343,15 @@ def _on_model(model: str) -> list[Case]:
     untimed = [
         _forward(f"{model}, topp 0.5, min_topk 50", F32, single, topp=0.5, min_topk=50),
         _forward(f"{model}, topp 0.99", F16, partial(probabilities, F16), topp=0.99),
-        _backward(model, F32, single),
+        _backward_with_ties(model, F32, single),
     ]
     return [
-        _timed(model, F32, single, logits.numel()),
-        _timed(model, BF16, half, logits.numel()),
-        *(replace(case, golden=False, divergence=_MAY_ROUND_MASS) for case in untimed),
+        _timed(_forward(model, F32, single), logits.shape),
+        _timed(_forward(model, BF16, half), logits.shape),
+        *(
+            replace(case, golden=False, divergence=_MAY_ROUND_MASS, leeway=_any_ties)
+            for case in untimed
+        ),
     ]
 
 
@@ -301,6 +405,7 @@ RECORDS = [
             *_argument_cases(),
             *_value_cases(),
             *_tie_cases(),
+            *_sequence_cases(),
             *_fault_cases(),
         ],
         exact=exact.top_p_logits,
@@ -314,6 +419,13 @@ RECORDS = [
         kernels=True,
         workloads=_workloads,
         on_model=_on_model,
+        custom=Custom(
+            shaped=_shaped,
+            retyped=_retyped,
+            given=_given,
+            dimensions=TWO_OR_MORE,
+            meaning="rows and a vocabulary, such as 64x32000",
+        ),
     ),
     Record(
         utility="pad_sequences",

@@ -1,19 +1,17 @@
-"""Turns what the user typed into records, cases and contenders."""
+"""Turns what the user typed into records and cases."""
 
 import difflib
 import importlib
-import importlib.util
-import inspect
 import os
-import sys
 from collections.abc import Iterable, Sequence
 from fnmatch import fnmatchcase
-from pathlib import Path
 
 from assay_reference import InputError
 from assay_reference.originals import FILE_OF, PINS
 
-from .record import Case, Function, Record
+from . import custom
+from .candidates.saved import Saved
+from .record import Case, Record
 
 
 def _catalog() -> Sequence[Record]:
@@ -21,12 +19,14 @@ def _catalog() -> Sequence[Record]:
     return importlib.import_module(os.environ.get("ASSAY_CATALOG", "assay_catalog")).RECORDS
 
 
-def _no_match(what: str, typed: str, known: Iterable[str]) -> InputError:
+def no_match(
+    what: str, typed: str, known: Iterable[str], advice: str = "see `assay list`"
+) -> InputError:
     names = sorted(set(known))
     nearest = [name for name in names if typed.lower() in name.lower()]
     nearest += difflib.get_close_matches(typed.lower(), names, cutoff=0.4)
     hint = ", ".join(list(dict.fromkeys(nearest))[:4])
-    advice = f"the nearest: {hint}" if hint else "see `assay list`"
+    advice = f"the nearest: {hint}" if hint else advice
     return InputError(f"no {what} matches '{typed}'; {advice}")
 
 
@@ -41,31 +41,62 @@ def records(patterns: Sequence[str]) -> list[Record]:
     for pattern in patterns:
         found = {key for key, both in names.items() if any(_matches(n, pattern) for n in both)}
         if not found:
-            raise _no_match("utility or family", pattern, (n for b in names.values() for n in b))
+            raise no_match("utility or family", pattern, (n for b in names.values() for n in b))
         chosen |= found
     return [record for record in _catalog() if record.utility in chosen]
 
 
+def require_selected(utility: str, chosen: Sequence[Record]) -> None:
+    if utility not in (utilities := [record.utility for record in chosen]):
+        raise no_match("selected utility", utility, utilities)
+
+
 def cases(
-    chosen: Sequence[Record], patterns: Sequence[str], size: str, device: str, model: str
+    chosen: Sequence[Record],
+    patterns: Sequence[str],
+    size: str,
+    device: str,
+    model: str,
+    *,
+    shapes: Sequence[str] = (),
+    dtypes: Sequence[str] = (),
+    inputs: str = "",
+    replay: str = "",
 ) -> list[tuple[Record, Case]]:
-    """The cases and workloads of these records whose names or keys match."""
+    """The cases and workloads of these records whose names or keys match, or the one replayed."""
+    saved = Saved.read(replay) if replay else None
+    if saved:
+        require_selected(saved.utility, chosen)
+        chosen = [record for record in chosen if record.utility == saved.utility]
+    # Utilities that take no shapes keep their workloads. If none takes them, `custom` says why.
+    takers = [record for record in chosen if record.custom] or chosen
+    customised = {record.utility for record in takers if shapes or dtypes or inputs}
+
+    def workloads(record: Record) -> Sequence[Case]:
+        if record.utility in customised:
+            return custom.workloads(record, list(shapes), list(dtypes), inputs, size, device)
+        return record.workloads(size, device)
+
     found = [
         (record, case)
         for record in chosen
-        for case in (
-            *record.cases,
-            *record.workloads(size, device),
-            *(record.on_model(model) if model else ()),
-        )
+        for case in (*record.cases, *workloads(record), *(record.on_model(model) if model else ()))
     ]
+    if saved:
+        for record, case in found:
+            if case.key == saved.case and case.worlds is None:
+                return [(record, saved.as_case(record, case))]
+        raise InputError(
+            f"--replay {replay} is from the case '{saved.case}', which {saved.utility} does not "
+            "have here; give the other options of the run that saved it"
+        )
 
     def picks(pattern: str, case: Case) -> bool:
         return _matches(case.name, pattern) or _matches(case.key, pattern)
 
     for pattern in patterns:
         if not any(picks(pattern, case) for _, case in found):
-            raise _no_match("case", pattern, (case.name for _, case in found))
+            raise no_match("case", pattern, (case.name for _, case in found))
     return [pair for pair in found if not patterns or any(picks(p, pair[1]) for p in patterns)]
 
 
@@ -83,35 +114,3 @@ def describe(record: Record) -> dict[str, object]:
         "divergences": list(dict.fromkeys(divergences)),
         "bound": record.bound._asdict(),
     }
-
-
-def candidate(option: str, chosen: Sequence[Record]) -> tuple[str, str, Function]:
-    """The utility, contender name and function of `--candidate UTILITY=FILE.py:FUNCTION`."""
-    utility, _, target = option.partition("=")
-    file, _, name = target.rpartition(":")
-    if not (file.endswith(".py") and name):
-        raise InputError(f"--candidate needs UTILITY=FILE.py:FUNCTION, but got '{option}'")
-    if utility not in (utilities := [record.utility for record in chosen]):
-        raise _no_match("selected utility", utility, utilities)
-    path = Path(file)
-    spec = importlib.util.spec_from_file_location(f"assay_candidate_{path.stem}", path)
-    assert spec and spec.loader
-    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    sys.path.append(str(path.absolute().parent))
-    try:
-        spec.loader.exec_module(module)
-    except (Exception, SystemExit) as error:
-        raise InputError(f"cannot load {file}: {type(error).__name__}: {error}") from None
-    if not callable(function := getattr(module, name, None)):
-        raise _no_match(f"function in {file}", name, vars(module))
-    return utility, f"candidate:{path.name}:{name}", function
-
-
-def lacks(function: Function, keywords: Sequence[str]) -> list[str]:
-    """Those of the keywords that the function does not take."""
-    if not keywords:
-        return []
-    parameters = inspect.signature(function).parameters
-    if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
-        return []
-    return [keyword for keyword in keywords if keyword not in parameters]

@@ -15,19 +15,24 @@ from torch import Tensor
 from assay_reference.exact import Exact, accumulator_for
 from assay_reference.exact import stats as exact
 
+from . import sequences
 from .context import Context
+from .given import Given, varied
 from .record import (
     ANY_WORLD,
     FLOATS,
     Bound,
     Call,
     Case,
+    Custom,
     Divergence,
     Function,
     Record,
+    Shape,
     Tolerance,
     Workload,
     returns,
+    shape_name,
 )
 
 F64, F32, BF16, F16 = FLOATS
@@ -43,6 +48,7 @@ _UNBROADCAST = Divergence("the original counts the mask before it is broadcast")
 _NOTHING = Divergence("with nothing to count, the original divides 0 by 0")
 _ROUNDS_MEAN = Divergence("the original rounds the mean to the values' dtype before subtracting it")
 _OVERFLOWS = Divergence("the original's sum overflows float16")
+_NEEDS_MASK = Divergence("the original takes no mask only on several ranks")
 _ROUNDS_COUNT = Divergence("the original rounds the count and the sums to the values' dtype")
 
 
@@ -80,6 +86,7 @@ def _counting_collectives(case: Case, divergence: Divergence | None) -> Case:
         drive=drive,
         exact=returns(1),
         divergence=divergence,
+        promise="one collective a call",
         worlds=SEVERAL,
     )
 
@@ -185,6 +192,13 @@ def _masked_cases(make: MakeCase) -> Iterator[Case]:
     yield _counting_collectives(make("", F32, _padded((3, 41))), _TWO_COLLECTIVES)
 
 
+def _sequence_cases(make: MakeCase, right: Function, values_at: int) -> Iterator[Case]:
+    def at(shape: Shape) -> Case:
+        return make("", F32, _all_counted(lambda context: context.normal(shape, std=3, mean=2)))
+
+    return sequences.cases(at, right, lambda *args: args[values_at], 100)
+
+
 def _widened(utility: Function, accelerator: Any, xs: Tensor, mask: Tensor | None) -> Any:
     """In assay's dtypes, so that the original's values can be compared."""
     mean, variance, count = utility(accelerator, xs, mask)
@@ -219,6 +233,7 @@ def _statistics_cases() -> Iterator[Case]:
 
     make = _statistics_case
     yield from _masked_cases(make)
+    yield from _sequence_cases(make, exact.get_global_statistics, 1)
     yield make("result dtypes", F64, _padded((3, 41), F64), drive=unconverted)
     for dtype in (F32, BF16, F16):
         sample = _padded((3, 41), dtype)
@@ -266,6 +281,7 @@ def _whiten_cases() -> Iterator[Case]:
 
     make = _whiten_case
     yield from _masked_cases(make)
+    yield from _sequence_cases(make, exact.whiten, 0)
     yield from _alone_and_on_ranks(
         [
             make("mean kept", F32, _padded((3, 41)), shift_mean=False),
@@ -274,12 +290,7 @@ def _whiten_cases() -> Iterator[Case]:
         ]
     )
     yield make("integers with a float64 mask", F64, _padded((3, 41), torch.int32, mask_dtype=F64))
-    yield make(
-        "no mask",
-        F32,
-        unmasked,
-        divergence=Divergence("the original takes no mask only on several ranks"),
-    )
+    yield make("no mask", F32, unmasked, divergence=_NEEDS_MASK)
     yield _on_ranks(make("no mask", F32, unmasked), SEVERAL)
     yield _on_ranks(make("a shared row", F32, with_a_shared_row, replicated=lambda out: out[0]))
     yield _on_ranks(Case("no accelerator", lambda context: Call(*_padded((3, 41))(context)), F32))
@@ -339,6 +350,7 @@ def _moments_cases() -> Iterator[Case]:
             make("an empty batch between two", F32, drifting(20, 0, 33), divergence=_NOTHING),
         ]
     )
+    yield make("many batches", F32, drifting(*sequences.LENGTHS[1:]), golden=False)
     yield make("copied", F32, three, drive=partial(_stream, between=copy.deepcopy))
     yield make("one sample at a time", F32, drifting(1, 1, 1), divergence=one)
     yield make("a list", F32, lambda context: [[1.0]], raises=AttributeError)  # type: ignore[list-item]
@@ -373,6 +385,22 @@ def _mean_case(
     return replace(case, **fields)
 
 
+def _mean_gradient(utility: Function, tensor: Tensor) -> Tensor:
+    tensor = tensor.detach().requires_grad_()
+    return torch.autograd.grad(utility(tensor), tensor, tensor.detach())[0]
+
+
+def _exact_mean_gradient(tensor: Tensor) -> Exact:
+    return Exact(tensor.double() / dist.get_world_size(), tensor.dtype)
+
+
+_MEAN_GRADIENT: dict[str, Any] = {
+    "drive": _mean_gradient,
+    "exact": _exact_mean_gradient,
+    "replicated": None,
+}
+
+
 def _mean_cases() -> Iterator[Case]:
     def normal(*shape: int, dtype: torch.dtype = F32) -> Callable[[Context], Tensor]:
         return lambda context: context.normal(shape, dtype)
@@ -382,13 +410,6 @@ def _mean_cases() -> Iterator[Case]:
 
     def is_same(utility: Function, tensor: Tensor) -> bool:
         return utility(tensor) is tensor
-
-    def gradient(utility: Function, tensor: Tensor) -> Tensor:
-        tensor = tensor.detach().requires_grad_()
-        return torch.autograd.grad(utility(tensor), tensor, tensor.detach())[0]
-
-    def exact_gradient(tensor: Tensor) -> Exact:
-        return Exact(tensor.double() / dist.get_world_size(), tensor.dtype)
 
     def integers(context: Context) -> Tensor:
         return context.integers([20], 1000)
@@ -401,7 +422,7 @@ def _mean_cases() -> Iterator[Case]:
         yield make("matrix", dtype, normal(5, 31, dtype=dtype))
     for dtype in (F32, BF16):
         draw = normal(9, dtype=dtype)
-        yield make("gradient", dtype, draw, drive=gradient, exact=exact_gradient, replicated=None)
+        yield make("gradient", dtype, draw, **_MEAN_GRADIENT)
     yield make("a scalar", F32, normal())
     yield make("no values", F32, normal(0, 3))
     yield make("transposed", F32, lambda context: context.normal([5, 31]).t())
@@ -423,37 +444,116 @@ def _timed(case: Case, **fields: Any) -> Workload:
     return Workload(**merged)
 
 
-def _workloads(at: Callable[[str, tuple[int, int], torch.dtype], Workload]) -> Function:
-    def workloads(size: str, device: str) -> list[Workload]:
-        rows = {"cpu": 2048, "cuda": 16_384}[device]
-        shapes = [(64, F32)] + [(64, BF16), (rows, F32)] * (size == "full")
-        found = [at(f"{rows}x2048", (rows, 2048), dtype) for rows, dtype in shapes]
-        if found[0].worlds is not None:
-            return found
-        return [*found, _on_ranks(found[0], SEVERAL)]
-
-    return workloads
+At = Callable[[Shape, torch.dtype], Workload]
+_ROWS = {"cpu": 2048, "cuda": 16_384}
 
 
-def _timed_statistics(name: str, shape: tuple[int, int], dtype: torch.dtype) -> Workload:
-    case = _statistics_case(name, dtype, _padded(shape, dtype))
+def _also_on_ranks(workload: Workload) -> list[Workload]:
+    return [workload] if workload.worlds else [workload, _on_ranks(workload, SEVERAL)]
+
+
+def _workloads(at: At, size: str, device: str) -> list[Workload]:
+    first, *on_ranks = _also_on_ranks(at((64, 2048), F32))
+    more = [at((64, 2048), BF16), at((_ROWS[device], 2048), F32)] if size == "full" else []
+    return [first, *more, *on_ranks]
+
+
+def _custom(
+    at: At,
+    given: Callable[[Given], Workload],
+    expand: Callable[[Workload], list[Workload]] = _also_on_ranks,
+) -> Custom:
+    def retyped(size: str, device: str, dtype: torch.dtype) -> list[Workload]:
+        rows = [64, _ROWS[device]] if size == "full" else [64]
+        return [workload for count in rows for workload in expand(at((count, 2048), dtype))]
+
+    return Custom(
+        shaped=lambda shape, dtype: expand(at(shape, dtype)),
+        retyped=retyped,
+        given=lambda file: expand(given(file)),
+    )
+
+
+def _statistics_at(shape: Shape, dtype: torch.dtype) -> Workload:
+    case = _statistics_case(shape_name(shape), dtype, _padded(shape, dtype))
     return _timed(case, reads=math.prod(shape) * (dtype.itemsize + 1))
 
 
-def _timed_whiten(name: str, shape: tuple[int, int], dtype: torch.dtype) -> Workload:
-    case, count = _whiten_case(name, dtype, _padded(shape, dtype)), math.prod(shape)
+def _whiten_at(shape: Shape, dtype: torch.dtype) -> Workload:
+    case, count = _whiten_case(shape_name(shape), dtype, _padded(shape, dtype)), math.prod(shape)
     return _timed(case, reads=count * (dtype.itemsize + 1), writes=count * dtype.itemsize)
 
 
-def _timed_moments(name: str, shape: tuple[int, int], dtype: torch.dtype) -> Workload:
-    case = _moments_case(name, dtype, lambda context: [context.normal(shape, dtype)])
+def _moments_at(shape: Shape, dtype: torch.dtype) -> Workload:
+    case = _moments_case(shape_name(shape), dtype, lambda context: [context.normal(shape, dtype)])
     return _timed(case, reads=math.prod(shape) * dtype.itemsize)
 
 
-def _timed_mean(name: str, shape: tuple[int, int], dtype: torch.dtype) -> Workload:
-    case = _mean_case(name, dtype, lambda context: context.normal(shape, dtype), worlds=SEVERAL)
+def _mean_at(shape: Shape, dtype: torch.dtype) -> Workload:
+    case = _mean_case(shape_name(shape), dtype, lambda c: c.normal(shape, dtype), worlds=SEVERAL)
     size = math.prod(shape) * dtype.itemsize
     return _timed(case, reads=size, writes=size)
+
+
+def _with_backward(mean: Workload) -> list[Workload]:
+    twice: dict[str, Any] = {"reads": 2 * mean.reads, "writes": 2 * mean.writes}
+    return [mean, replace(mean, name=f"{mean.name}, backward", **twice, **_MEAN_GRADIENT)]
+
+
+def _given_mask(given: Given, xs: Tensor) -> Tensor | None:
+    if (mask := given.optional("mask")) is None:
+        return None
+    sizes = zip(reversed(mask.shape), reversed(xs.shape), strict=False)
+    if mask.dim() > xs.dim() or any(size not in (1, other) for size, other in sizes):
+        given.refuse(f"needs a 'mask' that broadcasts to {[*xs.shape]}, but got {[*mask.shape]}")
+    kinds = (*FLOATS, torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
+    if mask.dtype not in kinds or not ((mask >= 0) & mask.isfinite()).all():
+        given.refuse("needs a 'mask' of bools, or of finite weights that are not negative")
+    return mask
+
+
+def _given_masked(make: MakeCase, given: Given, writes: bool = False) -> Workload:
+    xs = given.floats("xs")
+    mask = _given_mask(given, xs)
+
+    def sample(context: Context) -> tuple[Tensor, Tensor | None]:
+        weights = mask if mask is None else varied(mask, context, scaled=False)
+        return varied(xs, context, scaled=True), weights
+
+    case = make(f"{given.name} {shape_name(xs.shape)}", xs.dtype, sample)
+    workload = _timed(case, reads=xs.nbytes, writes=xs.nbytes * writes)
+    if mask is None:
+        return workload
+    if mask.shape != xs.shape or ((mask != 1) & (xs != 0)).any():
+        fault = _SUMS_MASKED if mask.shape == xs.shape else _UNBROADCAST
+        workload = replace(workload, divergence=replace(fault, certain=False))
+    return replace(workload, reads=xs.nbytes + mask.nbytes)
+
+
+def _given_statistics(given: Given) -> Workload:
+    return _given_masked(_statistics_case, given)
+
+
+def _given_whiten(given: Given) -> Workload:
+    make = partial(_whiten_case, **given.scalars(shift_mean=bool))
+    workload = _given_masked(make, given, writes=True)
+    if given.optional("mask") is None:
+        return replace(workload, divergence=replace(_NEEDS_MASK, certain=False))
+    return workload
+
+
+def _given_moments(given: Given) -> Workload:
+    xs = given.floats("xs")
+    name = f"{given.name} {shape_name(xs.shape)}"
+    case = _moments_case(name, xs.dtype, lambda context: [varied(xs, context, scaled=True)])
+    return _timed(case, reads=xs.nbytes)
+
+
+def _given_mean(given: Given) -> Workload:
+    tensor = given.floats("tensor")
+    name = f"{given.name} {shape_name(tensor.shape)}"
+    case = _mean_case(name, tensor.dtype, partial(varied, tensor, scaled=True), worlds=SEVERAL)
+    return _timed(case, reads=tensor.nbytes, writes=tensor.nbytes)
 
 
 _TOLERANCES: dict[torch.dtype | None, Tolerance] = {
@@ -472,7 +572,8 @@ RECORDS = [
         cases=list(_statistics_cases()),
         exact=exact.get_global_statistics,
         kernels=True,
-        workloads=_workloads(_timed_statistics),
+        workloads=partial(_workloads, _statistics_at),
+        custom=_custom(_statistics_at, _given_statistics),
     ),
     _record(
         utility="whiten",
@@ -480,7 +581,8 @@ RECORDS = [
         cases=list(_whiten_cases()),
         exact=exact.whiten,
         kernels=True,
-        workloads=_workloads(_timed_whiten),
+        workloads=partial(_workloads, _whiten_at),
+        custom=_custom(_whiten_at, _given_whiten),
     ),
     _record(
         utility="RunningMoments",
@@ -490,7 +592,8 @@ RECORDS = [
         # The original works in float32 even on float64 values.
         tolerances=_TOLERANCES | {F64: _TOLERANCES[F32]},
         kernels=True,
-        workloads=_workloads(_timed_moments),
+        workloads=partial(_workloads, _moments_at),
+        custom=_custom(_moments_at, _given_moments),
     ),
     _record(
         utility="reduce_mean",
@@ -498,6 +601,7 @@ RECORDS = [
         cases=list(_mean_cases()),
         exact=exact.reduce_mean,
         bound=Bound(ulps=1, terms=2),
-        workloads=_workloads(_timed_mean),
+        workloads=partial(_workloads, _mean_at),
+        custom=_custom(_mean_at, _given_mean, _with_backward),
     ),
 ]

@@ -4,9 +4,10 @@
 
 #include <filesystem>
 
-#include "bench/cli/repeat.h"
 #include "bench/report/files.h"
 #include "bench/report/terminal.h"
+#include "bench/supervise/candidate.h"
+#include "bench/supervise/contest.h"
 #include "bench/supervise/launch.h"
 #include "bench/supervise/process.h"
 #include "bench/supervise/supervisor.h"
@@ -17,18 +18,11 @@ namespace fs = std::filesystem;
 
 ExitCode run_command(Job job, const std::string& out) {
   if (!out.empty()) require_writable(out);
+  check_candidates(job);
   const TemporaryFolder scratch;
   job.scratch = scratch.path();
 
-  Report report;
-  // The ranks of the user's torchrun are waiting to be told, even if there is nothing for them.
-  if (supervise(job, report) || job.external) {
-    job.grouped = true;
-    supervise(job, report);
-  }
-  for (Check& check : report.checks) {
-    if (check.status == Status::kFail) check.repeat = repeat_command(job, check.row);
-  }
+  const Report report = run_contest(job);
   if (!out.empty()) write_atomically(out, to_text(report, 1) + '\n');
   fmt::print("{}", for_terminal(report));
   return outcome(report);
@@ -47,7 +41,7 @@ ExitCode record_command(Job job, std::optional<int> only_ranks) {
   fs::create_directory(staged);
 
   Report report;
-  job.grouped = supervise(job, report);
+  job.grouped = supervise(job, report).has_grouped_cases;
   for (job.ranks = 1; job.grouped && job.ranks <= kLargestRecordedWorld; ++job.ranks) {
     if (only_ranks.value_or(job.ranks) == job.ranks) supervise(job, report);
   }

@@ -12,11 +12,14 @@
 namespace assay::bench {
 namespace {
 
+constexpr double kLeastMemoryCap = 64 << 20;
+
 struct Options {
   Job job{.goldens = installation::goldens()};
   std::optional<int> ranks, rounds, budget;
   std::string out;
   bool json = false;
+  bool no_shrink = false;
 };
 
 CLI::App* add_command(CLI::App& app, const char* name, const char* summary, Options& options) {
@@ -36,6 +39,61 @@ void add_oracle_options(CLI::App& command, Options& options) {
   command.add_option("--timeout", job.timeout, "Seconds that one step may take before it has hung")
       ->check(CLI::Range(1, 86400))
       ->capture_default_str();
+}
+
+// Each use takes one word, so that a NAME may follow it.
+CLI::Option* add_repeatable(CLI::App& command, const char* name, std::vector<std::string>& values,
+                            const char* type, const std::string& summary) {
+  return command.add_option(name, values, summary + "; repeatable")
+      ->type_name(type)
+      ->allow_extra_args(false)
+      ->check(not_empty);
+}
+
+void add_input_options(CLI::App& command, Job& job) {
+  command.option_defaults()->group("Inputs");
+  add_repeatable(command, "--shape", job.shapes, "SHAPE",
+                 "A workload such as 64x32000, or a sweep such as 1,8x32000");
+  add_repeatable(command, "--dtype", job.dtypes, "DTYPE", "The dtype of the workloads");
+  command.add_option("--inputs", job.inputs, "A workload of your own tensors, by parameter name")
+      ->type_name("FILE.safetensors")
+      ->check(not_empty);
+  command.add_option("--replay", job.replay, "Check only a failing input that was saved")
+      ->type_name("FILE.safetensors")
+      ->check(not_empty)
+      ->excludes("--case");
+  command.option_defaults()->group("Options");
+}
+
+void add_candidate_options(CLI::App& command, Options& options) {
+  Job& job = options.job;
+  command.option_defaults()->group("Candidates");
+  add_repeatable(command, "--candidate", job.candidates, "UTILITY=TARGET",
+                 "Add FILE.{py,cpp,cu}:FUNCTION, MODULE:FUNCTION or torch.ops.NAMESPACE.OP");
+  add_repeatable(command, "--import", job.imports, "MODULE|FILE.py|LIB.so",
+                 "Load this before a candidate, to register its operator");
+  command
+      .add_option(
+          "--memory-cap", job.memory_cap,
+          "Resident memory for a candidate's process, such as 8GiB (default: 3/4 of what is free)")
+      ->transform(CLI::AsSizeValue(/*kb_is_1000=*/false).description(""))
+      ->check([](const std::string& bytes) {
+        return std::stod(bytes) < kLeastMemoryCap ? "it is under 64MiB; give a unit, as in 8GiB"
+                                                  : "";
+      })
+      ->type_name("SIZE");
+  command
+      .add_option("--max-failures", job.max_failures,
+                  "Skip the rest of a candidate's cases after this many have failed")
+      ->check(CLI::Range(1, 1'000'000));
+  command
+      .add_option("--failures", job.failures,
+                  "Where shrunk inputs go (default: assay-failures, beside --out)")
+      ->type_name("DIR")
+      ->check(not_empty);
+  command.add_flag("--no-shrink", options.no_shrink, "Neither shrink nor save a failing input")
+      ->excludes("--failures");
+  command.option_defaults()->group("Options");
 }
 
 void add_run_options(CLI::App& command, Options& options) {
@@ -60,10 +118,9 @@ void add_run_options(CLI::App& command, Options& options) {
       ->check(not_empty);
   command.add_option("--case", job.cases, "Only the cases with this name or glob; repeatable")
       ->allow_extra_args(false);
-  command.add_option("--candidate", job.candidates, "Add a function of your own; repeatable")
-      ->type_name("UTILITY=FILE.py:FUNCTION")
-      ->allow_extra_args(false);
   command.add_flag("--compiled", job.compiled, "Add torch.compile of the original to workloads");
+  add_input_options(command, job);
+  add_candidate_options(command, options);
 }
 
 ExitCode dispatch(Options options) {
@@ -73,6 +130,9 @@ ExitCode dispatch(Options options) {
 
   job.rounds = options.rounds.value_or(job.rounds);
   if (!options.rounds) job.budget = options.budget.value_or(job.size == "full" ? 30 : 6);
+  if (job.failures.empty() && !options.no_shrink) {
+    job.failures = std::filesystem::path(options.out).parent_path() / "assay-failures";
+  }
   job.ranks = options.ranks.value_or(1);
   if (const auto place = torchrun_place()) {
     if (options.ranks.value_or(place->world) != place->world) {

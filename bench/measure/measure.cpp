@@ -7,7 +7,7 @@
 #include "bench/measure/heap.h"
 #include "bench/measure/timing.h"
 #include "bench/report/rounds.h"
-#include "bench/verify/inputs.h"
+#include "bench/verify/timed_inputs.h"
 
 namespace assay::bench {
 namespace {
@@ -47,7 +47,7 @@ class Bench {
       : worker_(worker),
         task_(task),
         inspect_(inspect),
-        inputs_(worker, task, 0),
+        inputs_(worker, task),
         probe_(MemoryProbe::of(worker.device)),
         drive_(task.spec.attr(task.spec.attr("timed").is_none() ? "drive" : "timed")),
         reads_(task.spec.attr("reads").cast<std::int64_t>()),
@@ -69,14 +69,15 @@ class Bench {
     step(entry, [&] {
       const ContentionWatch contention;
       paces_.clear();
+      int left = entry.calls;
       entry.measurement.seconds.push_back(
-          median_seconds(entry.calls, [&] { return timed_call(entry); }));
+          median_seconds(entry.calls, [&] { return timed_call(entry, last && --left == 0); }));
       if (has_pace_) {
         while (paces_.size() < kFewestPaces) paces_.push_back(probe_.pace(probe_.flush_caches()));
         entry.measurement.pace.push_back(median(paces_));
       }
       entry.measurement.contention.push_back(contention.share());
-      if (last) inspect_(*entry.contender, observe(result_));
+      if (last) inspect_(*entry.contender, with_leeway(task_, *entry.contender, inputs_, result_));
     });
   }
 
@@ -121,13 +122,14 @@ class Bench {
     entry.failed = worker_.ranks.any(entry.failed);
   }
 
-  void reset() {
+  void reset(bool judged = false) {
     result_ = py::none();
+    inputs_.renew(judged);
     if (const py::object reset = task_.spec.attr("reset"); !reset.is_none()) inputs_.apply(reset);
   }
 
-  double timed_call(const Entry& entry) {
-    reset();
+  double timed_call(const Entry& entry, bool judged = false) {
+    reset(judged);
     const double flush_seconds = moves_bytes_ ? probe_.flush_caches() : 0;
     worker_.ranks.barrier();
     const double seconds =
@@ -144,7 +146,7 @@ class Bench {
   const Worker& worker_;
   const Task& task_;
   const Inspect& inspect_;
-  const Inputs inputs_;
+  TimedInputs inputs_;
   const MemoryProbe& probe_;
   const py::object drive_;
   const std::int64_t reads_, writes_;

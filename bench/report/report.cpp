@@ -75,11 +75,17 @@ std::optional<double> Measurement::floor_seconds() const {
 
 ExitCode outcome(const Report& report) {
   bool ran = false;
+  std::map<std::pair<std::string, std::string>, bool> candidates_ran;
   for (const Check& check : report.checks) {
     if (!check.row.is_judged()) continue;
     if (check.status == Status::kFail) return kFailed;
     ran |= check.status != Status::kSkipped;
+    if (check.row.contender.starts_with("candidate")) {
+      candidates_ran[{check.row.utility, check.row.contender}] |= check.status != Status::kSkipped;
+    }
   }
+  // The run was made to judge them, so the passes of others cannot stand in for theirs.
+  for (const auto& [candidate, did_run] : candidates_ran) ran &= did_run;
   return ran ? kPassed : kCannotJudge;
 }
 
@@ -98,11 +104,13 @@ void from_json(const Json& in, Row& row) { row_fields(row, reader(in)); }
 void to_json(Json& out, const Check& check) {
   out = check.row;
   check_fields(check, writer(out));
+  if (!check.shrunk.empty()) out["shrunk"] = check.shrunk;
 }
 
 void from_json(const Json& in, Check& check) {
   in.get_to(check.row);
   check_fields(check, reader(in));
+  check.shrunk = in.value("shrunk", "");
 }
 
 void to_json(Json& out, const Measurement& measurement) {
@@ -110,11 +118,13 @@ void to_json(Json& out, const Measurement& measurement) {
   measurement_fields(measurement, writer(out));
   out["floor_seconds"] = measurement.floor_seconds();
   out["peak_bytes"] = measurement.peak_bytes();
+  if (!measurement.anchor_seconds.empty()) out["anchor_seconds"] = measurement.anchor_seconds;
 }
 
 void from_json(const Json& in, Measurement& measurement) {
   in.get_to(measurement.row);
   measurement_fields(measurement, reader(in));
+  measurement.anchor_seconds = in.value("anchor_seconds", std::vector<double>());
 }
 
 void to_json(Json& out, const Report& report) {

@@ -49,6 +49,7 @@ struct Check {
   std::optional<double> bound_used;
   std::vector<std::string> oracles;
   std::optional<std::string> repeat;
+  std::string shrunk;  // Of a candidate's leading failure: the smaller input, or why there is none.
 };
 
 struct Measurement {
@@ -64,6 +65,8 @@ struct Measurement {
   std::int64_t output_bytes = 0;
   std::map<std::string, double> counters;
   std::optional<std::string> gpu_state;
+  // Of a candidate: the rounds of `tuned` that took turns with it, in its own process.
+  std::vector<double> anchor_seconds;
 
   std::int64_t peak_bytes() const { return host_peak_bytes + device_peak_bytes; }
   std::optional<double> floor_seconds() const;

@@ -5,18 +5,28 @@
 
 #include <algorithm>
 #include <map>
+#include <set>
 #include <utility>
+
+#include "bench/report/failures.h"
+#include "bench/report/ranking.h"
 
 namespace assay::bench {
 namespace {
-
-constexpr std::size_t kFailuresShown = 20;
 
 std::string scaled(double value, double step, const std::vector<const char*>& units) {
   std::size_t unit = 0;
   for (; value >= 999.5 && unit + 1 < units.size(); ++unit) value /= step;
   return value < 999.5 ? fmt::format("{:.3g} {}", value, units[unit])
                        : fmt::format("{:.0f} {}", value, units[unit]);
+}
+
+std::string time_text(double seconds) {
+  return scaled(seconds * 1e9, 1000, {"ns", "us", "ms", "s"});
+}
+
+std::string bytes_text(std::int64_t bytes) {
+  return scaled(static_cast<double>(bytes), 1024, {"B", "KiB", "MiB", "GiB"});
 }
 
 std::string ratio(std::optional<double> numerator, std::optional<double> denominator) {
@@ -32,7 +42,7 @@ std::string error_text(std::optional<double> error) {
 std::string status_text(Status status) { return Json(status); }
 
 std::string workload_title(const Row& row) {
-  return fmt::format("  {}{}{}", row.case_name, row.dtype ? ", " + *row.dtype : "",
+  return fmt::format("{}{}{}", row.case_name, row.dtype ? ", " + *row.dtype : "",
                      row.backend ? fmt::format(", {} x{}", *row.backend, row.ranks) : "");
 }
 
@@ -65,6 +75,15 @@ T& find_or_add(std::vector<T>& items, std::string T::* name, const std::string& 
   return items.back();
 }
 
+// The utilities that have a candidate.
+std::set<std::string> contested(const Report& report) {
+  std::set<std::string> utilities;
+  for (const Check& check : report.checks) {
+    if (check.row.contender.starts_with("candidate")) utilities.insert(check.row.utility);
+  }
+  return utilities;
+}
+
 std::string table(const Report& report) {
   std::vector<Section> sections;
   std::map<std::string, const Check*> checks;
@@ -80,7 +99,9 @@ std::string table(const Report& report) {
     if (m.row.contender == "original") original_seconds[m.row.work()] = median(m.seconds);
   }
 
-  const bool timed = !report.measurements.empty();
+  const std::set<std::string> ranked = contested(report);
+  const bool timed = std::ranges::any_of(report.measurements,
+                                         [&](auto& m) { return !ranked.contains(m.row.utility); });
   std::vector<Cells> lines;
   const auto add = [&](Cells line, const Cells& figures, const std::string& error) {
     if (timed) line.insert(line.end(), figures.begin(), figures.end());
@@ -96,37 +117,59 @@ std::string table(const Report& report) {
     }
     std::string work;
     for (const Measurement& m : report.measurements) {
-      if (m.row.utility != section.utility) continue;
+      if (m.row.utility != section.utility || ranked.contains(section.utility)) continue;
       const bool first = std::exchange(work, m.row.work()) != m.row.work();
       const Check& check = *checks.at(m.row.id());
       const double seconds = median(m.seconds);
-      add({first ? workload_title(m.row) : "", m.row.contender, status_text(check.status)},
-          {scaled(seconds * 1e9, 1000, {"ns", "us", "ms", "s"}),
-           ratio(original_seconds[work], seconds), ratio(seconds, m.floor_seconds()),
-           scaled(static_cast<double>(m.peak_bytes()), 1024, {"B", "KiB", "MiB", "GiB"})},
+      add({first ? "  " + workload_title(m.row) : "", m.row.contender, status_text(check.status)},
+          {time_text(seconds), ratio(original_seconds[work], seconds),
+           ratio(seconds, m.floor_seconds()), bytes_text(m.peak_bytes())},
           error_text(check.max_error));
     }
   }
   return columns(lines, 3);
 }
 
-std::string failures(const Report& report) {
-  std::vector<const Check*> failed;
+std::string ranked_table(const std::vector<const Measurement*>& field) {
+  const std::vector<Standing> order = ranking(field);
+  std::map<std::string, std::optional<double>> seconds;
+  for (const Standing& standing : order)
+    seconds[standing.measurement->row.contender] = standing.seconds;
+  std::vector<Cells> lines{
+      {"  rank", "contender", "time", "of tuned", "95% interval", "speed-up", "floor", "memory"}};
+  for (const auto& [m, time, of_tuned, place, tie] : order) {
+    lines.push_back({place == 0 ? "  -" : fmt::format("  {}{}", place, tie ? " tie" : ""),
+                     m->row.contender, time_text(time), ratio(time, seconds["tuned"]),
+                     of_tuned ? ratio(of_tuned->low, 1) + " to " + ratio(of_tuned->high, 1) : "",
+                     ratio(seconds["original"], time),
+                     ratio(median(m->seconds), m->floor_seconds()), bytes_text(m->peak_bytes())});
+  }
+  const Row& row = field.front()->row;
+  return fmt::format(
+      "\n{}: {}\n{}{}", printable(row.utility), printable(workload_title(row)), columns(lines, 2),
+      order.front().place == 0 ? fmt::format("  Ranks need {} rounds or more.\n", kFewestRounds)
+                               : "");
+}
+
+// A table for each workload of a utility that has candidates, without anyone who failed a check.
+std::string ranked_tables(const Report& report) {
+  std::set<std::pair<std::string, std::string>> wrong;
   for (const Check& check : report.checks) {
-    if (check.status == Status::kFail) failed.push_back(&check);
+    if (check.status == Status::kFail) wrong.emplace(check.row.utility, check.row.contender);
   }
-  std::stable_partition(failed.begin(), failed.end(), [](auto* c) { return c->row.is_judged(); });
+  struct Field {
+    std::string work;
+    std::vector<const Measurement*> members;
+  };
+  std::vector<Field> fields;
+  const std::set<std::string> ranked = contested(report);
+  for (const Measurement& m : report.measurements) {
+    if (!ranked.contains(m.row.utility) || wrong.contains({m.row.utility, m.row.contender}))
+      continue;
+    find_or_add(fields, &Field::work, m.row.work()).members.push_back(&m);
+  }
   std::string text;
-  for (std::size_t i = 0; i < std::min(failed.size(), kFailuresShown); ++i) {
-    const Check& check = *failed[i];
-    text += fmt::format("\n{} {}\n  {}\n  repeat: {}\n", check.row.is_judged() ? "FAIL" : "WRONG",
-                        printable(check.row.id()), printable(check.reason),
-                        printable(check.repeat.value_or("")));
-  }
-  if (failed.size() > kFailuresShown) {
-    text +=
-        fmt::format("\n{} more failures; --out keeps them all\n", failed.size() - kFailuresShown);
-  }
+  for (const Field& field : fields) text += ranked_table(field.members);
   return text;
 }
 
@@ -140,6 +183,9 @@ std::string totals(const Report& report) {
   std::string text = "\n";
   for (const auto& [reason, count] : skips) {
     text += fmt::format("{} skipped: {}\n", count, printable(reason));
+  }
+  if (outcome(report) == kCannotJudge && !contested(report).empty()) {
+    text += "No verdict: every check of a candidate was skipped.\n";
   }
   if (report.environment.value("originals", "") == "goldens") {
     text += "Checked against the committed goldens; --originals DIR also runs and times them.\n";
@@ -171,7 +217,7 @@ std::string columns(const std::vector<Cells>& lines, std::size_t first_numeric) 
 }
 
 std::string for_terminal(const Report& report) {
-  return table(report) + failures(report) + totals(report);
+  return table(report) + ranked_tables(report) + failures_text(report) + totals(report);
 }
 
 std::string printable(std::string text) {

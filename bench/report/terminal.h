@@ -12,7 +12,7 @@ using Cells = std::vector<std::string>;
 // Lines up the cells in columns. Those from `first_numeric` on are aligned to the right.
 std::string columns(const std::vector<Cells>& lines, std::size_t first_numeric);
 
-// One table of results, then the failures, what was skipped, and the totals.
+// One table of results, rankings where there are candidates, the failures, and the totals.
 std::string for_terminal(const Report& report);
 
 // The text with control characters replaced, so that a user's text cannot drive the terminal.

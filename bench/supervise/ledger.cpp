@@ -51,6 +51,7 @@ void Ledger::charge(const Fault& fault, Job& job) {
   for (const auto& [task, ranks] : done_) {
     if (ranks.size() == ranks_) job.finished.insert(task);
   }
+  if (job.candidate) return charge_candidate(fault, job);
   const bool recording = job.command == "record";
   const Row* culprit = nullptr;
   for (const Task& task : tasks_) {
@@ -74,6 +75,21 @@ void Ledger::charge(const Fault& fault, Job& job) {
         continue;
       }
       faulted_[row.id()] = {row, Status::kSkipped, row.contender + " kept crashing or hanging"};
+    }
+  }
+}
+
+// Nobody else is in its process, so it also answers for a fault in a step of the harness's own.
+void Ledger::charge_candidate(const Fault& fault, Job& job) {
+  for (const Task& task : tasks_) {
+    if (task.name != fault.task) continue;
+    const Row& row = task.rows.at(0);
+    faulted_[row.id()] = {row, Status::kFail, fault.reason};
+    job.finished.insert(task.name);
+    if (fault.loading) {
+      job.given_up = "the candidate could not be loaded";
+    } else if (++fault_counts_[{row.utility, row.contender}] >= kFaultsAllowed) {
+      job.given_up = "the candidate kept crashing or hanging";
     }
   }
 }

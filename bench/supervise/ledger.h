@@ -35,6 +35,8 @@ class Ledger {
     std::vector<Row> rows;
   };
 
+  void charge_candidate(const Fault& fault, Job& job);
+
   std::size_t ranks_;
   Json environment_ = Json::object();
   bool has_grouped_cases_ = false;

@@ -6,6 +6,7 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include <chrono>
 #include <csignal>
 #include <cstring>
 #include <filesystem>
@@ -55,17 +56,26 @@ std::set<pid_t> children_but(const std::set<pid_t>& spared) {
 }  // namespace
 
 ProcessTree::ProcessTree(const std::vector<std::string>& command, const Environment& environment)
+    : ProcessTree([&] {
+        const pid_t child = fork();
+        if (child < 0)
+          throw std::system_error(errno, std::generic_category(), "cannot start a worker");
+        if (child == 0) become(command, environment);
+        return std::vector{child};
+      }) {}
+
+ProcessTree::ProcessTree(const std::function<std::vector<pid_t>()>& start)
     : spared_(children_but({})) {
   // Orphans become our children, so stop() finds even those that started a session of their own.
   prctl(PR_SET_CHILD_SUBREAPER, 1);
-  child_ = fork();
-  if (child_ < 0) throw std::system_error(errno, std::generic_category(), "cannot start a worker");
-  if (child_ == 0) become(command, environment);
+  started_ = start();
 }
 
 bool ProcessTree::running() {
-  if (int status = 0; waitpid(child_, &status, WNOHANG) == child_) statuses_[child_] = status;
-  return !statuses_.contains(child_);
+  for (const pid_t child : started_) {
+    if (int status = 0; waitpid(child, &status, WNOHANG) == child) statuses_[child] = status;
+  }
+  return !first_ending();
 }
 
 void ProcessTree::stop() {
@@ -83,6 +93,17 @@ std::optional<std::string> ProcessTree::ending(pid_t process) const {
   const int status = found->second;
   return WIFSIGNALED(status) ? std::string(strsignal(WTERMSIG(status)))
                              : fmt::format("exit code {}", WEXITSTATUS(status));
+}
+
+std::optional<std::string> ProcessTree::first_ending() const {
+  for (const pid_t child : started_) {
+    if (auto found = ending(child)) return found;
+  }
+  return std::nullopt;
+}
+
+double now() {
+  return std::chrono::duration<double>(std::chrono::steady_clock::now().time_since_epoch()).count();
 }
 
 void watch_for_interrupts() {

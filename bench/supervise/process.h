@@ -2,6 +2,7 @@
 
 #include <sys/types.h>
 
+#include <functional>
 #include <map>
 #include <optional>
 #include <set>
@@ -18,10 +19,13 @@ class ProcessTree {
 
   // The child's standard output goes to standard error, which keeps ours for results.
   ProcessTree(const std::vector<std::string>& command, const Environment& environment);
+  // For processes that another starts and then orphans. `start` returns their ids.
+  explicit ProcessTree(const std::function<std::vector<pid_t>()>& start);
   ProcessTree(const ProcessTree&) = delete;
   ProcessTree& operator=(const ProcessTree&) = delete;
   ~ProcessTree() { stop(); }
 
+  // Whether all that were started are still running.
   bool running();
 
   // Kills whatever is left, and waits for it.
@@ -29,14 +33,18 @@ class ProcessTree {
 
   // How a process of this tree ended, such as "Segmentation fault", if that could be seen.
   std::optional<std::string> ending(pid_t process) const;
-  pid_t child() const { return child_; }
+  // The same for the first of those started that has ended.
+  std::optional<std::string> first_ending() const;
 
  private:
   // Children that this program had already, such as the `tee` of a shell that ran it.
   std::set<pid_t> spared_;
-  pid_t child_;
+  std::vector<pid_t> started_;
   std::map<pid_t, int> statuses_;
 };
+
+// Seconds on a clock that never goes back.
+double now();
 
 // Thrown, after watch_for_interrupts(), to unwind when SIGINT, SIGTERM or SIGHUP arrives.
 struct Interrupted {

@@ -2,20 +2,24 @@
 
 #include <fmt/format.h>
 
+#include "bench/supervise/candidate.h"
 #include "bench/supervise/launch.h"
 #include "bench/supervise/ledger.h"
 #include "bench/supervise/progress.h"
 
 namespace assay::bench {
 
-bool supervise(Job job, Report& report) {
+Supervised supervise(Job job, Report& report, Nursery* nursery) {
   const int ranks = job.grouped ? job.ranks : 1;
   Ledger ledger(ranks);
   Progress progress;
+  const std::string who = job.candidate ? candidates_of(job).at(*job.candidate).name + " " : "";
   const auto on_event = [&](int rank, const Json& event) {
     ledger.heard(rank, event);
-    if (rank == 0 && event.at("event") == "begin") {
-      progress.show(fmt::format("[{}/{}] {}", ledger.tasks_done() + 1, ledger.tasks(),
+    if (rank == 0 && event.at("event") == "loading") {
+      progress.show(who + "is loading");
+    } else if (rank == 0 && event.at("event") == "begin") {
+      progress.show(fmt::format("{}[{}/{}] {}", who, ledger.tasks_done() + 1, ledger.tasks(),
                                 event.at("task").get<std::string>()));
     }
   };
@@ -23,22 +27,22 @@ bool supervise(Job job, Report& report) {
   std::optional<Fault> fault;
   do {
     progress.show(job.grouped ? fmt::format("starting {} rank(s)", ranks) : "starting");
-    fault = launch(job, on_event);
+    fault = launch(job, on_event, nursery);
     if (fault) ledger.charge(*fault, job);
     // The user's torchrun owns its ranks, and only it could start them again.
   } while (fault && !fault->task.empty() && !(job.grouped && job.external));
   ledger.add_to(report);
 
   if (fault && fault->task.empty()) {
-    if (report.checks.empty() && !job.grouped) throw InputError(fault->reason);
+    if (ledger.tasks() == 0 && !job.grouped) throw InputError(fault->reason);
     const Row row{.utility = kHarnessUtility,
                   .case_name = "start",
-                  .contender = "tuned",
+                  .contender = job.candidate ? candidates_of(job).at(*job.candidate).name : "tuned",
                   .device = report.environment.value("device", job.device),
                   .ranks = ranks};
     report.checks.push_back({row, Status::kFail, fault->reason});
   }
-  return ledger.has_grouped_cases();
+  return {ledger.has_grouped_cases(), job.given_up};
 }
 
 }  // namespace assay::bench

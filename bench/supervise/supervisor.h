@@ -2,11 +2,17 @@
 
 #include "bench/report/report.h"
 #include "bench/supervise/job.h"
+#include "bench/supervise/nursery.h"
 
 namespace assay::bench {
 
+struct Supervised {
+  bool has_grouped_cases = false;  // Some cases need a process group.
+  std::string given_up;            // Why the job's candidate should run no more of them.
+};
+
 // Runs the job in worker processes, and adds what they find to `report`. After a crash or a hang it
-// launches them again for the rest. Returns whether the job has cases that need a process group.
-bool supervise(Job job, Report& report);
+// launches them again for the rest.
+Supervised supervise(Job job, Report& report, Nursery* nursery = nullptr);
 
 }  // namespace assay::bench

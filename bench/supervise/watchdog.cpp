@@ -33,6 +33,8 @@ void Watchdog::heard(int rank, const Json& event, double now) {
   } else if (kind == "beat") {
     state.collectives = event.at("collectives");
     state.waiting = event.at("waiting");
+  } else if (kind == "loading" || kind == "loaded") {
+    state.loading = kind == "loading";
   } else if (kind == "broken") {
     state.error = event.at("message");
   } else if (kind == "bye") {
@@ -78,8 +80,12 @@ std::optional<Fault> Watchdog::fault(double now) const {
 
 Fault Watchdog::blame(int rank, bool hang, const std::string& what) const {
   const Rank& state = ranks_[rank];
-  const std::string place = state.task.empty() ? "while starting" : "in " + state.task;
-  return {hang, rank, state.task, state.row, fmt::format("rank {} {} {}", rank, what, place)};
+  const std::string place = state.loading        ? "while loading the candidate"
+                            : state.task.empty() ? "while starting"
+                                                 : "in " + state.task;
+  return {
+      hang,         rank, state.task, state.row, fmt::format("rank {} {} {}", rank, what, place),
+      state.loading};
 }
 
 }  // namespace assay::bench

@@ -16,6 +16,7 @@ struct Fault {
   std::string task;  // Empty while the ranks were starting.
   std::string row;   // Empty in a step of the harness's own.
   std::string reason;
+  bool loading = false;  // A candidate was being imported.
 };
 
 // Follows each rank's events, and finds the rank to blame. Times are seconds on any one clock.
@@ -32,16 +33,17 @@ class Watchdog {
   bool finished() const;
   std::optional<Fault> fault(double now) const;
 
+  // A fault in the rank's present step. With `hang`, its process has not ended by itself.
+  Fault blame(int rank, bool hang, const std::string& what) const;
+
  private:
   struct Rank {
     std::string task, row, error;
     std::int64_t steps = 0, collectives = 0;
-    bool waiting = false, finished = false, lost = false;
+    bool waiting = false, finished = false, lost = false, loading = false;
     double deadline = 0, limit = 0;
     std::optional<double> last_heard;
   };
-
-  Fault blame(int rank, bool hang, const std::string& what) const;
 
   std::vector<Rank> ranks_;
   double timeout_;

@@ -2,6 +2,8 @@
 
 #include <ATen/ops/empty.h>
 
+#include <algorithm>
+
 #include "assay/kernel/parallel.h"
 #include "bench/measure/heap.h"
 #include "bench/verify/generator.h"
@@ -33,6 +35,11 @@ bool same_bytes(const at::Tensor& a, const at::Tensor& b) {
   return std::memcmp(a.const_data_ptr(), b.const_data_ptr(), a.nbytes()) == 0;
 }
 
+Outcome raised(const py::handle& type, const std::string& message) {
+  const Observation exception = observe_exception(type, message);
+  return {.observation = exception, .at_return = exception};
+}
+
 }  // namespace
 
 Inputs::Inputs(const Worker& worker, const Task& task, int variant) {
@@ -41,7 +48,8 @@ Inputs::Inputs(const Worker& worker, const Task& task, int variant) {
           .attr("Context")("key"_a = task.spec.attr("key"), "variant"_a = variant,
                            "device"_a = worker.device.torch(), "rank"_a = worker.ranks.rank(),
                            "world"_a = worker.ranks.world(), "scratch"_a = worker.job.scratch,
-                           "fill"_a = py::cpp_function(fill));
+                           "fill"_a = py::cpp_function(fill),
+                           "secret"_a = worker.job.candidate ? worker.job.scratch : "");
   call_ = task.spec.attr("inputs")(context);
 }
 
@@ -97,16 +105,15 @@ std::optional<std::string> Inputs::change_since(const Observation& snapshot) con
   return std::nullopt;
 }
 
+bool Inputs::is_laid_out_like(const Inputs& other) const {
+  return std::ranges::equal(memory(), other.memory(), [](const Leaf& mine, const Leaf& theirs) {
+    return mine.form == theirs.form &&
+           (!mine.values.defined() || mine.values.numel() == theirs.values.numel());
+  });
+}
+
 bool Inputs::can_refill_from(const Inputs& other) const {
-  const Observation mine = memory(), theirs = other.memory();
-  bool differs = false;
-  for (std::size_t i = 0; i < mine.size(); ++i) {
-    if (mine.size() != theirs.size() || mine[i].form != theirs[i].form) return false;
-    if (!mine[i].values.defined()) continue;
-    if (mine[i].values.numel() != theirs[i].values.numel()) return false;
-    differs = differs || !same_bytes(mine[i].values, theirs[i].values);
-  }
-  return differs;
+  return is_laid_out_like(other) && change_since(other.memory()).has_value();
 }
 
 void Inputs::refill_from(const Inputs& other) const {
@@ -128,14 +135,29 @@ Outcome run_poisoned(const Worker& worker, const Task& task, const Contender& co
       outcome.value = inputs.drive(task.spec.attr("drive"), contender);
     }
     outcome.observation = observe(outcome.value);
+    outcome.at_return = sample(outcome.observation);
     worker.device.synchronize();
   } catch (const py::error_already_set& error) {
-    outcome = {observe_exception(error.type(), text_of(error.value()))};
+    outcome = raised(error.type(), text_of(error.value()));
+  } catch (const c10::Error& error) {
+    // A kernel's fault shows when its result is first read.
+    outcome = raised(PyExc_RuntimeError, error.what_without_backtrace());
   }
   worker.device.poison_allocations(false);
   // A rank that raised must not start the next call while its peers are still in this one.
   worker.ranks.barrier();
   return outcome;
+}
+
+Observation with_leeway(const Task& task, const Contender& contender, const Inputs& inputs,
+                        const py::object& result) {
+  const py::object leeway = task.spec.attr("leeway");
+  if (leeway.is_none() || !is_candidate(contender)) return observe(result);
+  try {
+    return observe(inputs.apply(import("functools").attr("partial")(leeway, result)));
+  } catch (const py::error_already_set&) {
+    return observe(result);  // It has the wrong form, which the comparison will say.
+  }
 }
 
 Margin tolerance(const Task& task) {

@@ -8,10 +8,14 @@
 
 namespace assay::bench {
 
-// A case's arguments, freshly built. Variant 1 has other values in tensors of the same shapes.
+// A case's arguments, freshly built. Other variants have other values in tensors of the same
+// shapes.
 class Inputs {
  public:
   Inputs(const Worker& worker, const Task& task, int variant);
+
+  // The catalog's Call.
+  const py::object& call() const { return call_; }
 
   // function(*args, **kwargs)
   py::object apply(const py::object& function) const;
@@ -26,6 +30,11 @@ class Inputs {
   // What differs from the snapshot, if anything.
   std::optional<std::string> change_since(const Observation& snapshot) const;
 
+  // The same forms, with that memory itself as bytes.
+  Observation memory() const;
+
+  // Whether `other` differs in nothing, unless in its tensors' values.
+  bool is_laid_out_like(const Inputs& other) const;
   // Whether `other` differs in its tensors' values and in nothing else.
   bool can_refill_from(const Inputs& other) const;
   // Overwrites the tensors where they are, unseen by their version counters.
@@ -33,7 +42,6 @@ class Inputs {
 
  private:
   Observation arguments() const;
-  Observation memory() const;
 
   py::object call_;
 };
@@ -41,11 +49,23 @@ class Inputs {
 struct Outcome {
   Observation observation;
   py::object value;  // Null if the call raised.
+  // A sample, copied before anything waited for another thread or stream.
+  Observation at_return;
+
+  bool changed_since_return() const { return digest(sample(observation)) != digest(at_return); }
 };
 
 // Drives the contender with every new allocation poisoned, so that unwritten output shows as NaN.
 Outcome run_poisoned(const Worker& worker, const Task& task, const Contender& contender,
                      const Inputs& inputs);
+
+// A result as it is judged: a candidate's is first given the case's leeway.
+Observation with_leeway(const Task& task, const Contender& contender, const Inputs& inputs,
+                        const py::object& result);
+
+inline bool is_candidate(const Contender& contender) {
+  return contender.row.contender.starts_with("candidate");
+}
 
 // The record's tolerance for the original's rounding in this case's dtype.
 Margin tolerance(const Task& task);

@@ -2,6 +2,9 @@
 
 #include <fmt/format.h>
 
+#include "bench/verify/threads.h"
+#include "bench/verify/timed_inputs.h"
+
 namespace assay::bench {
 namespace {
 
@@ -26,6 +29,15 @@ Observation with_terms(Observation golden, const Observation& exact) {
     golden[i].accumulator = sampled[i].accumulator;
   }
   return golden;
+}
+
+constexpr char kChangedLate[] =
+    "its result changed after it had returned: it left work running on another thread or stream";
+
+bool is_workload(const Task& task) { return py::hasattr(task.spec, "reads"); }
+
+void keep_first(std::string& problem, std::string another) {
+  if (problem.empty()) problem = std::move(another);
 }
 
 }  // namespace
@@ -59,6 +71,11 @@ void Verifier::prepare() {
   if (exact.is_none()) exact = task_.record.attr("exact");
   if (exact.is_none()) return;
   exact_ = observe(inputs.apply(exact));
+  if (worker_.job.command == "run" && is_workload(task_) && is_rechecked()) {
+    if (const auto last = TimedInputs::last_values(worker_, task_, inputs)) {
+      last_exact_ = observe(last->apply(exact));
+    }
+  }
 
   Inputs others(worker_, task_, 1);
   if (!worker_.ranks.any(inputs.can_refill_from(others))) return;
@@ -90,6 +107,12 @@ Margin Verifier::margin(const Contender& contender) const {
 
 Comparison Verifier::judge(const Contender& contender, const Observation& result) const {
   Comparison found;
+  // Where the original fails to refuse an input, the exception's type is only assay's choice.
+  if (is_candidate(contender) && task_.diverges_on(contender.row.device) && !exact_.empty() &&
+      is_exception(exact_) && is_exception(result) &&
+      (golden_ == nullptr || golden_->result.front().form != result.front().form)) {
+    return found;
+  }
   if (!exact_.empty()) found = compare(result, exact_, margin(contender));
   const bool golden_is_right = golden_ && golden_problem_.empty() && !task_.diverges_on("cpu");
   if (found.agrees() && golden_is_right && (contender.row.is_judged() || exact_.empty())) {
@@ -101,42 +124,79 @@ Comparison Verifier::judge(const Contender& contender, const Observation& result
   return found;
 }
 
+Verifier::Called Verifier::call(const Contender& contender, const Inputs& inputs,
+                                Trial& trial) const {
+  const py::module_ settings = import("assay_catalog.settings");
+  worker_.ranks.barrier();
+  worker_.begin(task_, contender);
+  const py::object before = settings.attr("current")();
+  const ThreadWatch threads(is_workload(task_));
+  Called called{run_poisoned(worker_, task_, contender, inputs)};
+  // NCCL's own threads poll, and nothing tells them from a contender's.
+  if (contender.row.is_judged() && contender.row.backend != "nccl" && !threads.settles()) {
+    keep_first(trial.unfinished, "it left a thread running after it had returned");
+  }
+  if (const py::list changes = settings.attr("restore")(before); !changes.empty()) {
+    keep_first(trial.later_problem, "it changed " + text_of(changes[0]));
+  }
+  worker_.begin(task_);
+  const Outcome& outcome = called.outcome;
+  called.judged =
+      outcome.value ? with_leeway(task_, contender, inputs, outcome.value) : outcome.observation;
+  return called;
+}
+
+std::string Verifier::explain(const Contender& contender, const Called& called) const {
+  if (exact_.empty() || !is_candidate(contender)) return "";
+  const auto is_like_the_golden = [&](const Observation& result) {
+    return compare(sample(result), golden_->result, tolerance(task_)).agrees();
+  };
+  // On several ranks, the original may be wrong on the others only.
+  if (golden_ != nullptr && task_.diverges_on("cpu") && !is_like_the_golden(exact_) &&
+      (is_like_the_golden(called.judged) || is_like_the_golden(called.outcome.observation))) {
+    return fmt::format("; it repeats a known fault of the original ({})", divergence_reason());
+  }
+  if (!compare(called.judged, exact_, tolerance_and_bound(task_)).agrees()) return "";
+  return "; that is within the original's tolerance, but the bound allows less rounding";
+}
+
 Verifier::Trial Verifier::run(const Contender& contender) const {
   worker_.begin(task_);
   const Inputs inputs(worker_, task_, 0);
   const bool mutates = task_.spec.attr("mutates").cast<bool>();
   const Observation before = mutates ? Observation() : inputs.snapshot();
-  const auto call = [&] {
-    worker_.ranks.barrier();
-    worker_.begin(task_, contender);
-    Outcome outcome = run_poisoned(worker_, task_, contender, inputs);
-    worker_.begin(task_);
-    return outcome;
-  };
 
   Trial trial;
-  const Outcome outcome = call();
-  trial.first = judge(contender, outcome.observation);
+  const Called first = call(contender, inputs, trial);
+  const Outcome& outcome = first.outcome;
+  trial.first = judge(contender, first.judged);
+  // After judging: a result that was completed late is then either wrong, or changed.
+  if (outcome.changed_since_return()) trial.unfinished = kChangedLate;
+  if (!trial.first.agrees()) trial.explanation = explain(contender, first);
   const py::object replicated = task_.spec.attr("replicated");
   if (!replicated.is_none() && outcome.value && trial.first.same_form &&
       contender.row.is_judged()) {
     trial.bits = digest(observe(replicated(outcome.value)));
   }
   if (const auto changed = inputs.change_since(before)) {
-    trial.later_problem = "it changed its input " + *changed;
+    keep_first(trial.later_problem, "it changed its input " + *changed);
   }
-  if (new_values_) {
-    inputs.refill_from(*new_values_);
-    const std::string first_result = digest(sample(outcome.observation));
-    const Comparison again = compare(call().observation, new_exact_, margin(contender));
-    // The original's tolerance, and its divergences, are facts about the first values only.
-    const bool counts = contender.row.is_judged() || task_.spec.attr("divergence").is_none();
-    if (!again.agrees() && counts && trial.later_problem.empty()) {
-      trial.later_problem = "with new values at the same address, " + again.problem;
-    }
-    if (!mutates && digest(sample(outcome.observation)) != first_result) {
-      trial.later_problem = "its second call overwrote the result of its first";
-    }
+  if (!new_values_) return trial;
+
+  // Where changing tensors is the job, a contender may put others in their place.
+  const bool replaced = mutates && worker_.ranks.any(!inputs.is_laid_out_like(*new_values_));
+  const Inputs refilled = replaced ? Inputs(worker_, task_, 1) : inputs;
+  refilled.refill_from(*new_values_);
+  const std::string first_result = digest(sample(outcome.observation));
+  const Called second = call(contender, refilled, trial);
+  const Comparison again = compare(second.judged, new_exact_, margin(contender));
+  if (second.outcome.changed_since_return()) trial.unfinished = kChangedLate;
+  if (!mutates && digest(sample(outcome.observation)) != first_result) {
+    keep_first(trial.later_problem, "its second call overwrote the result of its first");
+  }
+  // The original's tolerance, and its divergences, are facts about the first values only.
+  if (!again.agrees() && (contender.row.is_judged() || task_.spec.attr("divergence").is_none())) {
+    keep_first(trial.later_problem, "with new values at the same address, " + again.problem);
   }
   return trial;
 }
@@ -147,6 +207,10 @@ Verdict Verifier::check(const Contender& contender) const {
   if (!unprepared_.empty()) return verdict;
   if (exact_.empty() && golden_ == nullptr) {
     return {{{contender.row, Status::kSkipped, "there is no golden and no exact version for it"}}};
+  }
+  if (const py::object promise = task_.spec.attr("promise");
+      is_candidate(contender) && !promise.is_none()) {
+    return {{{contender.row, Status::kSkipped, "only assay promises " + text_of(promise)}}};
   }
   if (!exact_.empty()) check.oracles.emplace_back("exact");
   if (golden_ != nullptr) check.oracles.emplace_back("golden");
@@ -160,14 +224,14 @@ Verdict Verifier::check(const Contender& contender) const {
 
   if (contender.row.is_judged()) {
     check.bound_used = trial.first.margin_used;
-    check.reason = wrong.empty() ? trial.later_problem : wrong;
+    check.reason = trial.unfinished;
+    keep_first(check.reason, wrong.empty() ? trial.later_problem : wrong + trial.explanation);
     const auto promised = task_.spec.attr("max_error").cast<double>();
     if (const double error = check.max_error.value_or(0);
         check.reason.empty() && error > promised) {
       check.reason = fmt::format("off by {:.2g}, allowed {:.2g}", error, promised);
     }
-    if (check.reason.empty()) check.reason = golden_problem_;
-    if (!wrong.empty() && diverges) check.reason += "; here " + divergence_reason();
+    keep_first(check.reason, golden_problem_);
   } else if (declared && !contender.row.contender.starts_with("peer")) {
     const bool does_diverge = worker_.ranks.any(!wrong.empty());
     if (diverges && !does_diverge && contender.row.contender == "original") {
@@ -189,14 +253,17 @@ Verdict Verifier::check(const Contender& contender) const {
 
 std::optional<Check> Verifier::recheck(const Contender& contender,
                                        const Observation& result) const {
-  const bool comparable =
-      task_.spec.attr("timed").is_none() &&
-      (!task_.spec.attr("mutates").cast<bool>() || !task_.spec.attr("reset").is_none());
-  if (!is_exception(result) && !(comparable && contender.row.is_judged())) return std::nullopt;
-  const Comparison found = judge(contender, result);
+  if (!is_exception(result) && !(is_rechecked() && contender.row.is_judged())) return std::nullopt;
+  const Comparison found = last_exact_.empty() ? judge(contender, result)
+                                               : compare(result, last_exact_, margin(contender));
   if (found.agrees()) return std::nullopt;
   return Check{contender.row, Status::kFail, "while it was timed, " + found.problem,
                found.max_error, found.margin_used};
+}
+
+bool Verifier::is_rechecked() const {
+  return task_.spec.attr("timed").is_none() &&
+         (!task_.spec.attr("mutates").cast<bool>() || !task_.spec.attr("reset").is_none());
 }
 
 bool Verifier::divergence_is_certain() const {

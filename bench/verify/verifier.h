@@ -21,20 +21,30 @@ class Verifier {
 
   Verdict check(const Contender& contender) const;
 
-  // A failed check if a later result, on the first inputs, is no longer right.
+  // A failed check if timing ended in an exception, or the last result of TimedInputs is wrong.
   std::optional<Check> recheck(const Contender& contender, const Observation& result) const;
 
  private:
   // What two calls showed: one on fresh inputs, and one on new values at the same addresses.
   struct Trial {
     Comparison first;
+    std::string explanation;  // What else is known of a wrong first result.
+    std::string unfinished;   // Work left running, which is the cause of any other problem.
     std::string later_problem;
     std::string bits;
+  };
+
+  struct Called {
+    Outcome outcome;
+    Observation judged;
   };
 
   void prepare();
   std::string judge_golden() const;
   Trial run(const Contender& contender) const;
+  Called call(const Contender& contender, const Inputs& inputs, Trial& trial) const;
+  std::string explain(const Contender& contender, const Called& called) const;
+  bool is_rechecked() const;
   Comparison judge(const Contender& contender, const Observation& result) const;
   Margin margin(const Contender& contender) const;
   bool divergence_is_certain() const;
@@ -46,6 +56,7 @@ class Verifier {
   Observation exact_;  // Empty where the golden is the only oracle.
   std::optional<Inputs> new_values_;
   Observation new_exact_;
+  Observation last_exact_;      // For the last timed call, where it has values of its own.
   std::string unprepared_;      // Why the case could not be set up.
   std::string golden_problem_;  // How the golden and the catalog contradict each other.
 };

@@ -2,12 +2,12 @@
 
 #include <csignal>
 
-#include "bench/measure/measure.h"
 #include "bench/supervise/installation.h"
+#include "bench/supervise/nursery.h"
 #include "bench/verify/record.h"
-#include "bench/verify/verifier.h"
 #include "bench/worker/environment.h"
 #include "bench/worker/plan.h"
+#include "bench/worker/run.h"
 #include "reference/interpreter.h"
 
 namespace assay::bench {
@@ -38,34 +38,6 @@ void announce(const Worker& worker, const std::vector<Task>& tasks, bool grouped
       {{"environment", describe_environment(worker)}, {"tasks", planned}, {"grouped", grouped}});
 }
 
-void run_task(const Worker& worker, const Task& task, Goldens& goldens) {
-  Channel& channel = worker.ranks.channel();
-  const auto report = [&](const RankCheck& result) {
-    channel.send("check", {{"check", result.check}, {"bits", result.bits}});
-  };
-  std::optional<Verifier> verifier;
-  std::vector<const Contender*> verified;
-  for (const Contender& contender : task.contenders) {
-    if (worker.job.faults.contains(contender.row.id())) continue;
-    if (!contender.skip.empty()) {
-      report({{contender.row, Status::kSkipped, contender.skip}});
-      continue;
-    }
-    if (!verifier) verifier.emplace(worker, task, goldens.find(task));
-    const Verdict verdict = verifier->check(contender);
-    report(verdict.result);
-    if (!worker.ranks.any(!verdict.may_be_timed)) verified.push_back(&contender);
-  }
-  if (worker.job.command != "run" || !py::hasattr(task.spec, "reads") || !verifier) return;
-
-  const auto inspect = [&](const Contender& contender, const Observation& result) {
-    if (const auto failure = verifier->recheck(contender, result)) report({*failure});
-  };
-  for (const Measurement& measurement : measure(worker, task, verified, inspect)) {
-    channel.send("measurement", {{"measurement", measurement}});
-  }
-}
-
 void work(Ranks& ranks, bool& started) {
   const Job& job = ranks.channel().job();
   if (job.command == "list") return list(ranks.channel());
@@ -87,11 +59,7 @@ void work(Ranks& ranks, bool& started) {
   started = true;
 
   if (job.command == "record") return record(worker, plan.tasks, goldens);
-  for (const Task& task : plan.tasks) {
-    if (job.finished.contains(task.name)) continue;
-    run_task(worker, task, goldens);
-    ranks.channel().send("done", {{"task", task.name}});
-  }
+  run(worker, plan.tasks, goldens);
 }
 
 int serve(bool grouped) {
@@ -121,13 +89,19 @@ int serve(bool grouped) {
 }  // namespace
 }  // namespace assay::bench
 
-// Its only argument is --grouped, for a rank that has peers to meet.
-int main(int argc, char**) {
+// With --grouped it is a rank that has peers to meet, and with --nursery it forks other workers.
+int main(int argc, char** argv) {
   using namespace assay;
   prctl(PR_SET_PDEATHSIG, SIGKILL);
   try {
     reference::start_interpreter(bench::installation::python(), bench::installation::site());
-    reference::exit_interpreter(bench::serve(argc > 1));
+    bool grouped = argc > 1;
+    if (argc > 2 && std::string_view(argv[1]) == bench::kNurseryFlag) {
+      grouped =
+          bench::import("assay_catalog.nursery").attr("serve")(std::stoi(argv[2])).cast<bool>();
+      prctl(PR_SET_PDEATHSIG, SIGKILL);  // A fork clears it.
+    }
+    reference::exit_interpreter(bench::serve(grouped));
   } catch (const std::exception& error) {
     std::fprintf(stderr, "assay-worker: %s\n", error.what());
     std::_Exit(bench::kBadInput);

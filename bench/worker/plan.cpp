@@ -1,17 +1,14 @@
 #include "bench/worker/plan.h"
 
 #include <fmt/format.h>
-#include <fmt/ranges.h>
 
-#include <algorithm>
+#include "bench/supervise/candidate.h"
+#include "bench/verify/inputs.h"
 
 namespace assay::bench {
 namespace {
 
-struct Candidate {
-  std::string utility, name;
-  py::object function;
-};
+using namespace pybind11::literals;
 
 py::object bind(const py::object& record, const py::object& utilities, bool original) {
   for (const char* field : {original ? "bind_original" : "bind", "bind"}) {
@@ -23,59 +20,48 @@ py::object bind(const py::object& record, const py::object& utilities, bool orig
 class Planner {
  public:
   explicit Planner(const Worker& worker)
-      : job_(worker.job),
+      : worker_(worker),
+        job_(worker.job),
         device_(worker.device),
         selection_(import("assay_catalog.selection")),
         records_(selection_.attr("records")(job_.names)) {
     if (!job_.originals.empty()) {
       originals_ = import("assay_reference.originals").attr("Originals")(job_.originals);
     }
-    for (const std::string& option : job_.candidates) {
-      const py::tuple found = selection_.attr("candidate")(option, records_);
-      Candidate candidate{text_of(found[0]), text_of(found[1]), found[2]};
-      if (std::any_of(candidates_.begin(), candidates_.end(), [&](const Candidate& other) {
-            return other.utility == candidate.utility && other.name == candidate.name;
-          })) {
-        throw InputError(fmt::format("two candidates would be named {}", candidate.name));
-      }
-      candidates_.push_back(std::move(candidate));
+    for (const Candidate& candidate : candidates_) {
+      selection_.attr("require_selected")(candidate.utility, records_);
     }
   }
 
   Plan plan() const {
     Plan plan;
-    for (const py::handle pair :
-         selection_.attr("cases")(records_, job_.cases, job_.size, device_.type(), job_.model)) {
+    const Candidate* guest = job_.candidate ? &candidates_.at(*job_.candidate) : nullptr;
+    for (const py::handle pair : cases()) {
       Task task{.record = pair[py::int_(0)], .spec = pair[py::int_(1)]};
       task.name = row(task, "").utility + "/" + text_of(task.spec.attr("key"));
       if (job_.command == "record" && !task.spec.attr("has_golden").cast<bool>()) continue;
+      if (guest != nullptr && row(task, "").utility != guest->utility) continue;
+      // Building a saved input once shows whether it fits its case.
+      if (!job_.replay.empty()) static_cast<void>(Inputs(worker_, task, 0));
       if (is_grouped(task) == job_.grouped) {
-        add_contenders(task);
+        guest != nullptr ? add_candidate(task, *guest) : add_contenders(task);
         plan.tasks.push_back(std::move(task));
       } else if (is_grouped(task)) {
         plan.grouped.push_back(std::move(task));
       }
     }
-    for (const Candidate& candidate : candidates_) {
-      if (job_.grouped || has_work(plan, candidate)) continue;
-      throw InputError(fmt::format("{} can run none of the selected cases of {}", candidate.name,
-                                   candidate.utility));
+    if (guest != nullptr && plan.tasks.empty() && plan.grouped.empty()) {
+      throw InputError(fmt::format("{} is for {}, and no case of that is selected", guest->name,
+                                   guest->utility));
     }
     return plan;
   }
 
  private:
-  static bool has_work(const Plan& plan, const Candidate& candidate) {
-    for (const Task& task : plan.tasks) {
-      for (const auto& [row, function, skip] : task.contenders) {
-        if (row.utility == candidate.utility && row.contender == candidate.name && skip.empty()) {
-          return true;
-        }
-      }
-    }
-    return std::any_of(plan.grouped.begin(), plan.grouped.end(), [&](const Task& task) {
-      return task.name.starts_with(candidate.utility + "/");
-    });
+  py::list cases() const {
+    return selection_.attr("cases")(records_, job_.cases, job_.size, device_.type(), job_.model,
+                                    "shapes"_a = job_.shapes, "dtypes"_a = job_.dtypes,
+                                    "inputs"_a = job_.inputs, "replay"_a = job_.replay);
   }
 
   static bool is_grouped(const Task& task) { return !task.spec.attr("worlds").is_none(); }
@@ -114,6 +100,12 @@ class Planner {
     return lack.is_none() ? "" : text_of(lack);
   }
 
+  // Its function comes later: the plan must be known before anything of the user's can crash.
+  void add_candidate(Task& task, const Candidate& candidate) const {
+    task.contenders.push_back({row(task, candidate.name), py::none(), obstacle(task)});
+    task.anchor = {row(task, "tuned"), bind(task.record, import("torch_assay"), false)};
+  }
+
   void add_contenders(Task& task) const {
     const std::string blocked = obstacle(task);
     const auto add = [&](const std::string& name, const py::object& function,
@@ -141,11 +133,10 @@ class Planner {
       }
     }
     for (const Candidate& candidate : candidates_) {
-      if (candidate.utility != text_of(task.record.attr("utility"))) continue;
-      const auto lacks =
-          selection_.attr("lacks")(candidate.function, additions).cast<std::vector<std::string>>();
-      add(candidate.name, candidate.function,
-          lacks.empty() ? "" : fmt::format("the candidate lacks {}=", fmt::join(lacks, "=, ")));
+      if (!job_.external || !is_grouped(task) || candidate.utility != row(task, "").utility)
+        continue;
+      add(candidate.name, py::none(),
+          "a candidate needs ranks of its own: use --ranks, not your own torchrun");
     }
 
     // Nobody chose the CPU, so the report must say what a GPU would have checked.
@@ -158,11 +149,12 @@ class Planner {
     }
   }
 
+  const Worker& worker_;
   const Job& job_;
   const Device& device_;
   py::module_ selection_;
   py::object records_, originals_;
-  std::vector<Candidate> candidates_;
+  const std::vector<Candidate> candidates_ = candidates_of(job_);
 };
 
 }  // namespace

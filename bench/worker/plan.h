@@ -11,7 +11,8 @@ struct Plan {
   std::vector<Task> grouped;  // Those that wait for a launch with a process group. No contenders.
 };
 
-// Resolves names, originals, candidates and the model, so that bad input shows before work starts.
+// Resolves names, originals and inputs, so that bad input shows before work starts. In the process
+// of a candidate, the plan has only its utility, and only itself as a contender.
 Plan make_plan(const Worker& worker);
 
 }  // namespace assay::bench

@@ -19,14 +19,26 @@ std::string variable(const char* name) {
   return value ? value : "";
 }
 
+// The store, this rank, and the world size. Forked ranks have no torchrun, and meet in a file.
+py::tuple meet() {
+  const py::module_ dist = import("torch.distributed");
+  const std::string file = variable(kStoreVariable);
+  if (file.empty()) {
+    return dist.attr("rendezvous")("env://", "timeout"_a = long_wait()).attr("__next__")();
+  }
+  const int world = std::stoi(variable("WORLD_SIZE"));
+  const py::object store = dist.attr("FileStore")(file, world);
+  store.attr("set_timeout")(long_wait());
+  return py::make_tuple(store, std::stoi(variable("RANK")), world);
+}
+
 }  // namespace
 
 Ranks::Ranks(bool grouped) {
   std::string address = variable(kAddressVariable);
   if (grouped) {
     const py::module_ dist = import("torch.distributed");
-    const py::tuple met =
-        dist.attr("rendezvous")("env://", "timeout"_a = long_wait()).attr("__next__")();
+    const py::tuple met = meet();
     store_ = dist.attr("PrefixStore")("assay" + variable("TORCHELASTIC_RESTART_COUNT"), met[0]);
     rank_ = met[1].cast<int>();
     world_ = met[2].cast<int>();

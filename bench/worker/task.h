@@ -1,5 +1,6 @@
 #pragma once
 
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -22,6 +23,8 @@ struct Task {
   py::object record;
   py::object spec;
   std::vector<Contender> contenders;
+  // In a candidate's process: `tuned`, which is timed beside it and has no row in the report.
+  std::optional<Contender> anchor;
 
   // Whether the case declares that the original is wrong on this kind of device.
   bool diverges_on(const std::string& device) const {

@@ -61,6 +61,16 @@ TEST_F(TwoRanks, AContenderThatFaultsTwiceIsNotRunAgain) {
   EXPECT_THAT(statuses(), ElementsAre(kFail, kFail, kSkipped));
 }
 
+TEST_F(TwoRanks, ACandidateAnswersForEveryFaultInItsProcess) {
+  job.candidate = 0;
+  ledger.charge({.task = "a", .row = "its anchor"}, job);
+  EXPECT_EQ(job.given_up, "");
+  ledger.charge({.task = "b"}, job);
+  EXPECT_THAT(job.finished, ElementsAre("a", "b"));
+  EXPECT_NE(job.given_up, "");
+  EXPECT_THAT(statuses(), ElementsAre(kFail, kFail, kSkipped));
+}
+
 TEST(Ledger, ACandidateFarBelowTheFloorFailsAndHasNoTime) {
   for (const auto& [seconds, status] : {std::pair{0.9, kPass}, {0.4, kFail}}) {
     Row mine = row("a");

@@ -3,6 +3,7 @@
 #include <gmock/gmock.h>
 
 #include "bench/cli/repeat.h"
+#include "bench/report/failures.h"
 #include "bench/report/merge.h"
 #include "bench/report/terminal.h"
 
@@ -31,6 +32,12 @@ TEST(Outcome, SkipsAloneAreNeverAPass) {
   EXPECT_EQ(outcome_of({}), kCannotJudge);
   EXPECT_EQ(outcome_of({{row("tuned"), Status::kSkipped}}), kCannotJudge);
   EXPECT_EQ(outcome_of({{row("tuned"), Status::kSkipped}, {row("aten"), Status::kPass}}), kPassed);
+}
+
+TEST(Outcome, ACandidateThatNeverRanIsNotPassedByTheOthers) {
+  const Check good{row("tuned"), Status::kPass}, skipped{row("candidate:a.py:f"), Status::kSkipped};
+  EXPECT_EQ(outcome_of({good, skipped}), kCannotJudge);
+  EXPECT_EQ(outcome_of({good, skipped, {skipped.row, Status::kPass}}), kPassed);
 }
 
 TEST(Merge, OneFailingRankFailsTheCheckAndIsNamed) {
@@ -66,6 +73,32 @@ TEST(Terminal, RatiosComeFromTheMediansOfRowsThatDidTheSameWork) {
 TEST(Terminal, AReasonCannotCarryEscapeSequences) {
   const Report report{.checks = {{row("tuned"), Status::kFail, "\033[2Jgone"}}};
   EXPECT_THAT(for_terminal(report), testing::AllOf(HasSubstr("gone"), Not(HasSubstr("\033"))));
+}
+
+TEST(Terminal, ACandidatesFailuresLeadWithAWrongResultAndAreGroupedByKind) {
+  const Row mine = row("candidate:a.py:f");
+  const Report report{.checks = {{mine, Status::kFail, "got Tensor, expected raises KeyError"},
+                                 {mine, Status::kFail, "result[1, 2] is 0, expected 3.5"},
+                                 {mine, Status::kFail, "result[7] is -1e-05, expected 2"}}};
+  EXPECT_THAT(failures_text(report),
+              testing::ContainsRegex("expected 3.5\n.*\n  1 more like it\n  also 'batch': got"));
+}
+
+TEST(Repeat, AReportsEnvironmentGivesTheRowsOwnCandidate) {
+  const Job job = job_of({{"command", "verify"},
+                          {"shapes", {"1,8x50"}},
+                          {"candidates", {"whiten=a/k.py:f", "whiten=b/k.py:f"}}});
+  EXPECT_THAT(repeat_command(job, row("candidate:b/k.py:f")),
+              testing::EndsWith(" verify whiten --case batch --device cpu --shape 1,8x50 "
+                                "--candidate whiten=b/k.py:f"));
+}
+
+TEST(Repeat, AnEnvironmentOfAnyFormIsAccepted) {
+  const Json odd{{"command", "; rm"}, {"size", 3}, {"model", nullptr}, {"candidates", {1, "="}}};
+  for (const Json& environment : {odd, Json(), Json::array({1})}) {
+    EXPECT_THAT(repeat_command(job_of(environment), row("tuned")),
+                testing::EndsWith(" run whiten --case batch --device cpu"));
+  }
 }
 
 TEST(Repeat, AUsersTextStaysOneWord) {

@@ -1,69 +1,102 @@
-"""The harness catches wrong contenders, and survives those that do not return."""
+"""Every faulty candidate in docs/faults.md is caught, as that page says it is."""
 
-import subprocess
+import ast
+import re
+from pathlib import Path
+from typing import NamedTuple
 
 import pytest
+import torch
 
-UTILITY = "entropy_from_logits"
-BATCH = ["--device=cpu", "--case=batch/float32"]
+HERE = Path(__file__).parent
+PAGE = (HERE.parents[1] / "docs/faults.md").read_text()
+NEEDS_A_GPU = "stream_not_awaited"
 
-CAUGHT = {
-    "zeros": "is 0, expected",
-    "nan": "nan, expected",
-    "wrong_dtype": "got Tensor float64 [2, 3], expected Tensor float32 [2, 3]",
-    "wrong_shape": "got Tensor float32 [2, 3, 1]",
-    "raises": "raises KeyError ('no such tile')",
-    "one_element_off": "result[1, 2] is",
-    "unwritten": "nan, expected",
-    "changes_input": "changed its input args[0]",
-    "cached": "new values at the same address",
-    "reuses_output": "overwrote the result of its first",
-    "segfaults": f"rank 0 crashed in {UTILITY}/batch/float32: Segmentation fault",
-    "exits": "exit code 0",
-    "hangs": "rank 0 hung for 3 s",
-}
+
+class Fault(NamedTuple):
+    utility: str
+    file: str
+    name: str
+    case: str
+    check: str
+
+    def option(self, candidates):
+        return candidates(self.utility, f"kernels/{self.file}", [self.name])[0]
+
+
+FAULTS = [
+    Fault(utility, file, *row)
+    for utility, file, table in re.findall(r"## `(\w+)`, in `(\S+)`\n\n((?:\|.*\n)+)", PAGE)
+    for row in re.findall(r"\| `(\w+)` \| (.+) \| (.+) \|\n", table)
+]
+ON_THE_CPU = [fault for fault in FAULTS if fault.name != NEEDS_A_GPU]
+WORDS = dict(re.findall(r"^\| ([a-z ]+) \| `([^`]+)`[^|]*\|$", PAGE, re.MULTILINE))
+
+# A reason may have the words of several checks, of which the most telling counts.
+GENERAL_FIRST = ["value", "form", "poison", "gradient", "rounding", "known fault"]
+
+
+def check_that_gave(reason):
+    order = [*GENERAL_FIRST, *(check for check in WORDS if check not in GENERAL_FIRST)]
+    return next((check for check in reversed(order) if WORDS[check] in reason), reason)
+
+
+def assert_caught(run, fault):
+    contender = f"candidate:{fault.file}:{fault.name}"
+    failed = run.checks(utility=fault.utility, contender=contender, status="fail")
+    assert failed, "it got through"
+    key = "/".join(filter(None, (failed[0]["case"], failed[0]["dtype"])))
+    assert (key, check_that_gave(failed[0]["reason"])) == (fault.case, fault.check), failed[0]
+    assert not run.measurements(contender=contender)
 
 
 @pytest.fixture(scope="module")
 def field(assay, candidates):
-    options = candidates(UTILITY, "entropies.py", [*CAUGHT, "right"])
-    return assay("verify", UTILITY, *BATCH, "--timeout=3", *options)
+    return assay(
+        "run",
+        *{fault.utility for fault in ON_THE_CPU},
+        *{f"--case={fault.case}" for fault in ON_THE_CPU},
+        *(fault.option(candidates) for fault in ON_THE_CPU),
+        *candidates("entropy_from_logits", "kernels/right_logits.py", ["counts_repeated_values"]),
+        *("--device=cpu", "--ranks=2", "--rounds=3", "--max-failures=1", "--no-shrink"),
+    )
 
 
-@pytest.mark.parametrize(("name", "reason"), CAUGHT.items())
-def test_a_faulty_kernel_fails_with_its_cause(field, name, reason):
-    (check,) = field.checks(contender=f"candidate:entropies.py:{name}")
-    assert check["status"] == "fail"
-    assert reason in check["reason"]
+@pytest.mark.parametrize("fault", ON_THE_CPU, ids=lambda fault: fault.name)
+def test_the_fault_is_caught(field, fault):
+    assert_caught(field, fault)
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
+def test_work_left_on_another_stream_is_caught(assay, candidates):
+    (fault,) = (fault for fault in FAULTS if fault.name == NEEDS_A_GPU)
+    options = ("--device=cuda", f"--case={fault.case}", "--no-shrink", fault.option(candidates))
+    assert_caught(assay("verify", fault.utility, *options), fault)
 
 
 def test_the_other_results_are_kept_and_the_run_exits_1(field):
     assert field.code == 1
-    for contender in ("tuned", "aten", "candidate:entropies.py:right"):
-        assert field.statuses(contender=contender) == {"pass"}
+    for contender in ("tuned", "aten"):
+        assert field.statuses(contender=contender) == {"pass", "diverges"}
+        assert field.measurements(contender=contender)
 
 
-def test_the_printed_command_repeats_a_failure(assay, candidates):
-    options = candidates(UTILITY, "entropies.py", ["zeros"])
-    case = "--case=0, 0, -inf/float32"
-    first = assay("verify", UTILITY, case, "--device=cpu", *options, ASSAY_PROGRAM=assay.program)
-    (check,) = first.checks(status="fail")
-    assert f"repeat: {check['repeat']}" in first.out
-    again = subprocess.run(check["repeat"], shell=True, capture_output=True, text=True)
-    assert again.returncode == 1
-    assert check["reason"] in again.stdout
+def test_no_timed_call_repeats_the_values_of_another(field):
+    contender = "candidate:right_logits.py:counts_repeated_values"
+    assert field.statuses(contender=contender) == {"pass", "diverges"}
+    assert field.measurements(contender=contender)
 
 
-def test_a_wrong_contender_has_no_time(assay, candidates):
-    options = candidates(UTILITY, "entropies.py", ["zeros", "right_at_first"])
-    run = assay("run", UTILITY, "--device=cpu", "--case=16x151936", "--rounds=3", *options)
-    assert {row["contender"] for row in run.measurements()} == {"tuned", "aten"}
-    (check,) = run.checks(contender="candidate:entropies.py:right_at_first")
-    assert check["reason"].startswith("while it was timed")
+def public_names(file):
+    for node in ast.parse(file.read_text()).body:
+        name = node.targets[0] if isinstance(node, ast.Assign) else node
+        name = getattr(name, "id", None) or getattr(name, "name", "_")
+        if not name.startswith("_"):
+            yield file.name, name
 
 
-def test_a_candidate_with_nothing_to_run_is_an_error(assay, candidates):
-    options = candidates(UTILITY, "entropies.py", ["zeros"])
-    run = assay("verify", UTILITY, "--case=as bfloat16", *options)
-    assert run.code == 2
-    assert "can run none of the selected cases" in run.err
+def test_the_page_lists_every_faulty_candidate_and_every_check_catches_one():
+    files = (HERE / "fixtures/kernels").glob("wrong_*.py")
+    written = [pair for file in files for pair in public_names(file)]
+    assert sorted((fault.file, fault.name) for fault in FAULTS) == sorted(written)
+    assert {fault.check for fault in ON_THE_CPU} == set(WORDS)

@@ -1,5 +1,7 @@
 """The main job: the catalog passes, and its workloads are timed and measured."""
 
+import re
+
 import pytest
 import torch
 
@@ -20,16 +22,29 @@ def test_a_run_without_the_originals_uses_the_goldens_and_says_so(assay):
 
 @pytest.fixture(scope="module")
 def measured(assay, candidates):
-    options = candidates(UTILITY, "entropies.py", ["heap_scratch", "mapped_scratch"])
-    return assay("run", UTILITY, "--device=cpu", "--case=16x151936", "--rounds=3", *options)
+    options = candidates(
+        UTILITY, "candidates/kernels.py", ["heap_scratch", "mapped_scratch", "zeros"]
+    )
+    return assay(
+        "run", UTILITY, "--device=cpu", "--case=16x151936", "--rounds=5", "--no-shrink", *options
+    )
 
 
 def test_each_round_is_kept_with_its_floor(measured):
     assert len(measured.measurements()) == 4
     for row in measured.measurements():
-        assert len(row["seconds"]) == len(row["floor_rounds"]) == 3
-        assert row["floor_seconds"] == sorted(row["floor_rounds"])[1]
+        assert len(row["seconds"]) == len(row["floor_rounds"]) == 5
+        assert row["floor_seconds"] == sorted(row["floor_rounds"])[2]
         assert row["bytes_moved"] == 16 * 151_936 * 2
+
+
+def test_right_candidates_are_ranked_through_their_anchor(measured):
+    for row in measured.measurements():
+        anchored = row["contender"].startswith("candidate")
+        assert len(row.get("anchor_seconds", [])) == len(row["seconds"]) * anchored
+    ranked = re.findall(r"^  \d(?: tie)? +(\S+)", measured.out, re.MULTILINE)
+    assert sorted(ranked) == sorted(row["contender"] for row in measured.measurements())
+    assert "candidate:kernels.py:zeros" not in ranked
 
 
 def test_the_tuned_kernel_needs_almost_no_memory(measured):
@@ -40,7 +55,7 @@ def test_the_tuned_kernel_needs_almost_no_memory(measured):
 
 @pytest.mark.parametrize("name", ["heap_scratch", "mapped_scratch"])
 def test_memory_that_bypasses_torch_is_counted(measured, name):
-    (row,) = measured.measurements(contender=f"candidate:entropies.py:{name}")
+    (row,) = measured.measurements(contender=f"candidate:kernels.py:{name}")
     assert 60 * MIB < row["peak_bytes"] < 80 * MIB
 
 

@@ -21,7 +21,11 @@ import pytest
         (["verify", "--device=cuda"], "--device cuda needs a GPU"),
         (["verify", "--backend=nccl"], "--backend nccl needs a GPU"),
         (["verify", "token_stats", "--model=/"], "--model /: cannot run it as a causal model"),
-        (["verify", "--candidate=token_stats=/none.py:f"], "cannot load /none.py"),
+        (["verify", "--candidate=token_stats=/none.py:f"], "cannot read /none.py: No such file"),
+        (["verify", "--candidate=token_stats=mine.py"], "--candidate needs UTILITY=FILE:FUNCTION"),
+        (["verify", "--candidate=whiten=m:f", "--candidate=whiten=m:f"], "is given twice"),
+        (["verify", "--import=my_ops"], "there is no --candidate"),
+        (["verify", "--memory-cap=8"], "give a unit"),
         (["run", "--out", "/no/folder/r.json"], "cannot write /no/folder/r.json: No such file"),
         (["run", "--size=huge"], "--size"),
         (["record"], "record needs the originals"),
@@ -47,7 +51,7 @@ def test_an_interrupt_keeps_the_old_report_and_ends_the_worker(
     out.write_text("old")
     scratch.mkdir()
     terminal, screen = pty.openpty()
-    options = candidates("entropy_from_logits", "entropies.py", ["hangs"])
+    options = candidates("entropy_from_logits", "candidates/kernels.py", ["hangs"])
     process = subprocess.Popen(
         [assay.program, "run", "entropy_from_logits", "--out", out, *options],
         env=assay.environment(HANGING=marker, TMPDIR=scratch),

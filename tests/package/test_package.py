@@ -3,6 +3,7 @@
 import json
 import math
 import os
+import re
 import subprocess
 import sys
 import sysconfig
@@ -67,6 +68,19 @@ def test_the_command_does_the_main_job_with_its_own_goldens(installed):
     checked = {check["utility"] for check in report["checks"] if "golden" in check["oracles"]}
     assert checked == set(names)
     assert report["measurements"]
+
+
+def test_the_tutorial_works_as_typed(installed):
+    page = (ROOT / "docs/candidates.md").read_text()
+    blocks = re.findall(r"```sh\n(.*?)```", page, re.DOTALL)
+    printed = ""
+    for block in blocks:
+        script = f'PATH="{installed.bin}:$PATH"\n{block}'
+        printed += installed.run("bash", "-ec", script, code=int("# exits 1" in block)).stdout
+    for promised in ("shrunk to logits = ", "--replay assay-failures/", "95% interval"):
+        assert promised in page and promised in printed
+    for example in re.findall(r"\(\.\./(examples/.*?)\)", page):
+        assert (installed.site / "torch_assay" / example).exists()
 
 
 def test_another_torch_gets_a_clear_message(installed):

@@ -85,6 +85,11 @@ def loaded(job: Job, warns_of: Sequence[str] = (), **keywords: Any) -> dict[str,
     return {**right, **exact.structure(job.model)}
 
 
+def _as_if_warned(result: dict[str, object], job: Job, warns_of: Sequence[str]) -> object:
+    """The warnings are assay's own."""
+    return result | {"warned of": list(warns_of)}
+
+
 def case(
     name: str,
     job: Callable[[Context], Job],
@@ -94,4 +99,6 @@ def case(
 ) -> Case:
     """A load that must succeed, unless `more` says otherwise. `fault` is the original's."""
     more = {"drive": load, "exact": loaded, "divergence": fault and Divergence(fault), **more}
+    if keywords and "warns_of" in keywords:
+        more["leeway"] = _as_if_warned
     return Case(name, lambda context: Call(job(context), **(keywords or {})), mutates=True, **more)

@@ -63,8 +63,14 @@ def _refused(
     kind: type[Exception] = ValueError,
     **more: Any,
 ) -> Case:
-    right = returns({"raised": kind.__name__, "says": list(facts), "unchanged": True})
-    return case(name, job, fault, drive=partial(_refusal, kind, facts), exact=right, **more)
+    right = {"raised": kind.__name__, "says": list(facts), "unchanged": True}
+
+    def any_refusal(result: dict[str, object], *args: Any, **keywords: Any) -> object:
+        """The type, the words and the untouched model are assay's own promises."""
+        return right if result["raised"] else result
+
+    drive = partial(_refusal, kind, facts)
+    return case(name, job, fault, drive=drive, exact=returns(right), leeway=any_refusal, **more)
 
 
 def _damaged(name: str, damage: Callable[[bytes], bytes], write: Writer | None = None) -> Writer:

@@ -1,0 +1,25 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "bench/supervise/job.h"
+
+namespace assay::bench {
+
+// One `--candidate UTILITY=TARGET`.
+struct Candidate {
+  std::string option;
+  std::string utility;
+  std::string target;
+  // "candidate:FILE:FUNCTION". FILE keeps its folders only where two would share a name otherwise.
+  std::string name;
+};
+
+// In the job's order. It accepts any text, since the options may come from a report.
+std::vector<Candidate> candidates_of(const Job& job);
+
+// Throws InputError for a mistake in the job's candidates that shows without loading them.
+void check_candidates(const Job& job);
+
+}  // namespace assay::bench

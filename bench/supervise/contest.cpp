@@ -1,0 +1,95 @@
+#include "bench/supervise/contest.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+
+#include "bench/cli/repeat.h"
+#include "bench/report/failures.h"
+#include "bench/report/terminal.h"
+#include "bench/supervise/candidate.h"
+#include "bench/supervise/shrink.h"
+#include "bench/supervise/supervisor.h"
+
+namespace assay::bench {
+namespace {
+
+int count(const Report& report, Status status) {
+  return static_cast<int>(std::ranges::count(report.checks, status, &Check::status));
+}
+
+void add_repeats(const Job& job, Report& report) {
+  for (Check& check : report.checks) {
+    if (check.status == Status::kFail) check.repeat = repeat_command(job, check.row);
+  }
+}
+
+Report run_others(Job job, Nursery* nursery) {
+  Report report;
+  // The ranks of the user's torchrun are waiting to be told, even if there is nothing for them.
+  if (supervise(job, report, nursery).has_grouped_cases || job.external) {
+    job.grouped = true;
+    supervise(job, report, nursery);
+  }
+  add_repeats(job, report);
+  return report;
+}
+
+Report verify_and_time(Job job, Nursery* nursery) {
+  Report report;
+  const Supervised alone = supervise(job, report, nursery);
+  // The user's ranks cannot be started once more, so they report these cases as skipped.
+  if (!alone.has_grouped_cases || job.external) return report;
+  job.grouped = true;
+  job.given_up = alone.given_up;
+  const int failed = count(report, Status::kFail);
+  if (failed > 0) job.command = "verify";  // Its times would be dropped.
+  if (job.max_failures > 0 && (job.max_failures -= failed) <= 0 && job.given_up.empty()) {
+    job.given_up = kFailedEnough;
+  }
+  supervise(job, report, nursery);
+  return report;
+}
+
+Report run_candidate(const Job& job, const Candidate& candidate, Nursery* nursery) {
+  Report report = verify_and_time(job, nursery);
+  const int failed = count(report, Status::kFail), skipped = count(report, Status::kSkipped);
+  const int passed = static_cast<int>(report.checks.size()) - failed - skipped;
+  fmt::print(stderr, "{} for {} {}: {} passed, {} failed, {} skipped\n", printable(candidate.name),
+             candidate.utility,
+             failed > 0   ? "is wrong"
+             : passed > 0 ? "passes"
+                          : "was not checked",
+             passed, failed, skipped);
+  if (failed == 0) return report;
+
+  report.measurements.clear();
+  add_repeats(job, report);
+  if (!job.failures.empty() && job.replay.empty()) {
+    shrink(job, *std::ranges::min_element(report.checks, tells_more), nursery);
+  }
+  return report;
+}
+
+}  // namespace
+
+Report run_contest(Job job) {
+  if (job.candidates.empty()) return run_others(job, nullptr);
+
+  std::optional<Nursery> started;
+  Nursery* nursery = job.device == "cuda" ? nullptr : &started.emplace();
+  std::vector<Report> theirs;
+  for (const Candidate& candidate : candidates_of(job)) {
+    job.candidate = theirs.size();
+    theirs.push_back(run_candidate(job, candidate, nursery));
+  }
+  job.candidate.reset();
+  Report report = run_others(job, nursery);
+  for (const Report& part : theirs) {
+    std::ranges::copy(part.checks, std::back_inserter(report.checks));
+    std::ranges::copy(part.measurements, std::back_inserter(report.measurements));
+  }
+  return report;
+}
+
+}  // namespace assay::bench

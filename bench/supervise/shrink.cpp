@@ -1,0 +1,119 @@
+#include "bench/supervise/shrink.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <cctype>
+
+#include "bench/cli/repeat.h"
+#include "bench/report/failures.h"
+#include "bench/report/files.h"
+#include "bench/supervise/launch.h"
+#include "bench/supervise/progress.h"
+#include "bench/supervise/supervisor.h"
+
+namespace assay::bench {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr double kSearchSeconds = 5;
+// A smaller input may hang a candidate that only got the larger one wrong.
+constexpr double kLongestTrial = 30;
+constexpr std::size_t kLargestFile = std::size_t{1} << 30;
+
+struct Found {
+  std::string note;
+  bool saved = false;
+  bool alone = true;
+};
+
+// The search depends only on its trials' outcomes. So when a trial ends the worker, that is the
+// outcome, and the next worker is given them all and carries on from there.
+Found search(Job job, const Row& row, Nursery* nursery) {
+  job.command = "shrink";
+  job.timeout = std::min(job.timeout, kLongestTrial);
+  Progress progress;
+  progress.show("shrinking the input of " + row.id());
+
+  std::optional<Found> found;
+  std::optional<double> deadline;
+  const auto add_trial = [&](const std::string& reason) {
+    job.trials.push_back(reason);
+    deadline = deadline.value_or(now() + kSearchSeconds);
+  };
+  const OnEvent on_event = [&](int, const Json& event) {
+    if (event.at("event") == "trial") add_trial(event.at("reason"));
+    if (event.at("event") == "shrunk")
+      found = {event.at("note"), event.at("saved"), event.at("alone")};
+  };
+  for (int overtime = 0; overtime < 2;) {
+    job.shrink_seconds = deadline ? *deadline - now() : kSearchSeconds;
+    overtime += job.shrink_seconds <= 0 ? 1 : 0;
+    const auto fault = launch(job, on_event, nursery);
+    if (found) return *found;
+    if (!fault || fault->loading || fault->task.empty()) break;
+    add_trial(fault->row == row.id() ? fault->reason : "");
+  }
+  return {"its process did not survive the search"};
+}
+
+// How the candidate fails on a saved input in a new process, or nothing if it passes.
+std::string replay(Job job, const fs::path& file, Nursery* nursery) {
+  job.command = "verify";
+  job.replay = file;
+  job.cases.clear();
+  Report report;
+  supervise(job, report, nursery);
+  const auto failed = std::ranges::find(report.checks, Status::kFail, &Check::status);
+  return failed == report.checks.end() ? "" : failed->reason;
+}
+
+// The name ends in a digest, so that a later run cannot change what an earlier command repeats.
+fs::path keep(const fs::path& file, const fs::path& folder, const Row& row) {
+  const std::string bytes = read_file(file, kLargestFile);
+  std::string name = row.utility + "-" + row.contender.substr(row.contender.rfind(':') + 1);
+  std::ranges::replace_if(name, [](unsigned char c) { return !std::isalnum(c) && c != '-'; }, '_');
+  fs::path path = folder / fmt::format("{:.200}-{:08x}.safetensors", name,
+                                       static_cast<std::uint32_t>(std::hash<std::string>()(bytes)));
+  std::error_code error;
+  fs::create_directories(folder, error);
+  if (error)
+    throw InputError(fmt::format("cannot create {}: {}", folder.string(), error.message()));
+  write_atomically(path, bytes);
+  return path;
+}
+
+std::string obstacle(const Check& failure) {
+  if (failure.row.backend) return "the case runs on ranks";
+  if (failure.reason.find("while loading the candidate") != std::string::npos) {
+    return "no input had been passed yet";
+  }
+  return was_stopped(failure) ? "each trial would run into the limit again" : "";
+}
+
+}  // namespace
+
+void shrink(const Job& whole, Check& failure, Nursery* nursery) {
+  const Row& row = failure.row;
+  const auto give_up = [&](const std::string& why) { failure.shrunk = "not shrunk: " + why; };
+  if (const std::string why = obstacle(failure); !why.empty()) return give_up(why);
+
+  Job job = whole;
+  job.cases = {row.case_key()};
+  try {
+    const Found found = search(job, row, nursery);
+    if (!found.alone) failure.repeat = repeat_command(whole, row, /*whole_utility=*/true);
+    if (!found.saved) return give_up(found.note);
+    const fs::path file = fs::path(job.scratch) / kShrunkFile;
+    const std::string reason = replay(job, file, nursery);
+    if (reason.empty()) return give_up("the smaller input fails only after other calls");
+    job.replay = keep(file, job.failures, row);
+    failure.shrunk = fmt::format("shrunk to {}: {}", found.note, reason);
+    failure.repeat = repeat_command(job, row);
+  } catch (const InputError& error) {
+    give_up(error.what());
+  }
+}
+
+}  // namespace assay::bench
