@@ -15,6 +15,8 @@ install(DIRECTORY golden DESTINATION torch_assay)
 install(FILES examples/entropy.py examples/entropy_triton.py examples/entropy.cu
         DESTINATION torch_assay/examples)
 install(FILES "${ASSAY_PACKAGE}/torch_version.txt" reports/report.schema.json
+              reports/policy.schema.json reports/verdict.schema.json reports/default.policy.json
+              reports/release.policy.json
         DESTINATION torch_assay)
 
 foreach(header IN ITEMS collective/collective.h grads/grads.h loading/read.h loading/safetensors.h

@@ -129,7 +129,7 @@ ExitCode dispatch(Options options) {
   if (job.command == "record") return record_command(job, options.ranks);
 
   job.rounds = options.rounds.value_or(job.rounds);
-  if (!options.rounds) job.budget = options.budget.value_or(job.size == "full" ? 30 : 6);
+  if (!options.rounds) job.budget = options.budget.value_or(job.size == "full" ? 60 : 12);
   if (job.failures.empty() && !options.no_shrink) {
     job.failures = std::filesystem::path(options.out).parent_path() / "assay-failures";
   }
@@ -158,7 +158,7 @@ int run_program(int argc, char** argv) {
                   "Exactly so many rounds of timing (default: 7, and more while they are noisy)")
       ->check(CLI::Range(1, 1000));
   run->add_option("--budget", options.budget,
-                  "Seconds for timing a noisy workload (default: 6, or 30 at full size)")
+                  "Seconds for timing one utility, if it is noisy (default: 12, or 60 at full size)")
       ->check(CLI::Range(0, 86400))
       ->excludes("--rounds");
   add_run_options(*add_command(app, "verify", "Verify only", options), options);

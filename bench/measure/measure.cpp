@@ -175,7 +175,7 @@ std::vector<Measurement> measure(const Worker& worker, const Task& task,
   const auto wants_more = [&](int rounds) {
     const bool settled = std::all_of(entries.begin(), entries.end(), std::mem_fn(&Entry::is_settled));
     const double next_ends = seconds_since(start) * (rounds + 2) / std::max(1, rounds);
-    return !worker.ranks.any(rounds + 1 >= kMostRounds || next_ends > worker.job.budget) &&
+    return !worker.ranks.any(rounds + 1 >= kMostRounds || next_ends > task.budget) &&
            worker.ranks.any(!settled);
   };
   bool last = false;

@@ -12,7 +12,8 @@ namespace assay::bench {
 using Inspect = std::function<void(const Contender&, const Observation&)>;
 
 // Times the contenders of a workload in interleaved rounds, with cold caches and a floor for each
-// round, then measures their memory in a pass of its own. Every rank must make the same call.
+// round, then measures their memory in a pass of its own. While the times are noisy it adds rounds,
+// within the task's budget. Every rank must make the same call.
 std::vector<Measurement> measure(const Worker& worker, const Task& task,
                                  const std::vector<const Contender*>& contenders,
                                  const Inspect& inspect);

@@ -63,7 +63,7 @@ struct Job {
   std::string model;
   int ranks = 1;
   int rounds = 7;     // The fewest.
-  double budget = 0;  // Seconds of timing for one workload, within which rounds may be added.
+  double budget = 0;  // Seconds of timing for one utility, within which rounds may be added.
   double timeout = 120;
   bool share_gpu = false;
   bool compiled = false;

@@ -28,7 +28,7 @@ bool run_task(const Worker& worker, const Task& task, Goldens& goldens, bool tim
     report(verdict.result);
     if (!worker.ranks.any(!verdict.may_be_timed)) verified.push_back(&contender);
   }
-  if (!timed || !py::hasattr(task.spec, "reads") || !verifier || verified.empty()) return failed;
+  if (!timed || !task.is_workload() || !verifier || verified.empty()) return failed;
 
   const Contender* anchor = task.anchor ? &*task.anchor : nullptr;
   if (anchor != nullptr) verified.insert(verified.begin(), anchor);
@@ -65,7 +65,10 @@ void run_candidate_task(const Worker& worker, Task& task, Goldens& goldens, Gues
 void run(const Worker& worker, std::vector<Task>& tasks, Goldens& goldens) {
   const Job& job = worker.job;
   Guest guest(worker);
+  std::map<PyObject*, int> workloads;
+  for (const Task& task : tasks) workloads[task.record.ptr()] += task.is_workload();
   for (Task& task : tasks) {
+    if (task.is_workload()) task.budget = job.budget / workloads[task.record.ptr()];
     if (job.finished.contains(task.name)) continue;
     if (!job.candidate) {
       run_task(worker, task, goldens, job.command == "run");
