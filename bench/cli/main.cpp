@@ -157,8 +157,9 @@ int run_program(int argc, char** argv) {
   run->add_option("--rounds", options.rounds,
                   "Exactly so many rounds of timing (default: 7, and more while they are noisy)")
       ->check(CLI::Range(1, 1000));
-  run->add_option("--budget", options.budget,
-                  "Seconds for timing one utility, if it is noisy (default: 12, or 60 at full size)")
+  run->add_option(
+         "--budget", options.budget,
+         "Seconds for timing one utility, if it is noisy (default: 12, or 60 at full size)")
       ->check(CLI::Range(0, 86400))
       ->excludes("--rounds");
   add_run_options(*add_command(app, "verify", "Verify only", options), options);

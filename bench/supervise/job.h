@@ -18,6 +18,7 @@
 //   beat     collectives, waiting
 //   loading, loaded              around the import of a candidate
 //   check    check, bits
+//   timing                       a candidate has passed every check so far, and is timed next
 //   measurement  measurement
 //   done     task
 //   trial    reason              while shrinking: how one more input failed, or "" if it did not
@@ -84,7 +85,8 @@ struct Job {
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Job, command, names, cases, candidates, imports, shapes, dtypes,
                                    inputs, replay, failures, memory_cap, max_failures, candidate,
                                    given_up, trials, shrink_seconds, device, size, backend,
-                                   originals, goldens, model, ranks, rounds, budget, timeout, share_gpu,
-                                   compiled, check, grouped, external, scratch, finished, faults)
+                                   originals, goldens, model, ranks, rounds, budget, timeout,
+                                   share_gpu, compiled, check, grouped, external, scratch, finished,
+                                   faults)
 
 }  // namespace assay::bench

@@ -2,6 +2,9 @@
 
 #include <fmt/format.h>
 
+#include <utility>
+
+#include "bench/report/terminal.h"
 #include "bench/supervise/candidate.h"
 #include "bench/supervise/launch.h"
 #include "bench/supervise/ledger.h"
@@ -14,11 +17,18 @@ Supervised supervise(Job job, Report& report, Nursery* nursery) {
   Ledger ledger(ranks);
   Progress progress;
   const std::string who = job.candidate ? candidates_of(job).at(*job.candidate).name + " " : "";
+  bool timing = false;
   const auto on_event = [&](int rank, const Json& event) {
     ledger.heard(rank, event);
-    if (rank == 0 && event.at("event") == "loading") {
+    if (rank != 0) return;
+    if (event.at("event") == "loading") {
       progress.show(who + "is loading");
-    } else if (rank == 0 && event.at("event") == "begin") {
+    } else if (event.at("event") == "timing" && !std::exchange(timing, true)) {
+      // Timing may take its whole budget, and the first verdict should not wait for that.
+      progress.show("");
+      fmt::print(stderr, "{}is right so far{}; timing it\n", printable(who),
+                 job.grouped ? " on ranks" : "");
+    } else if (event.at("event") == "begin") {
       progress.show(fmt::format("{}[{}/{}] {}", who, ledger.tasks_done() + 1, ledger.tasks(),
                                 event.at("task").get<std::string>()));
     }
@@ -29,6 +39,7 @@ Supervised supervise(Job job, Report& report, Nursery* nursery) {
     progress.show(job.grouped ? fmt::format("starting {} rank(s)", ranks) : "starting");
     fault = launch(job, on_event, nursery);
     if (fault) ledger.charge(*fault, job);
+    if (fault && job.candidate) job.command = "verify";  // Its times would be dropped.
     // The user's torchrun owns its ranks, and only it could start them again.
   } while (fault && !fault->task.empty() && !(job.grouped && job.external));
   ledger.add_to(report);

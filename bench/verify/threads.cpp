@@ -22,7 +22,7 @@ using namespace std::chrono_literals;
 
 // In processor time, so that a busy machine changes nothing. Intel's OpenMP spins for 0.2 s.
 constexpr double kLongestSpinSeconds = 0.5;
-constexpr auto kLongestWait = 10s, kPause = 2ms;
+constexpr std::chrono::milliseconds kLongestWait = 10s, kPause = 2ms;
 
 std::set<pid_t> all_threads() {
   std::set<pid_t> threads;

@@ -34,8 +34,6 @@ Observation with_terms(Observation golden, const Observation& exact) {
 constexpr char kChangedLate[] =
     "its result changed after it had returned: it left work running on another thread or stream";
 
-bool is_workload(const Task& task) { return py::hasattr(task.spec, "reads"); }
-
 void keep_first(std::string& problem, std::string another) {
   if (problem.empty()) problem = std::move(another);
 }
@@ -71,7 +69,7 @@ void Verifier::prepare() {
   if (exact.is_none()) exact = task_.record.attr("exact");
   if (exact.is_none()) return;
   exact_ = observe(inputs.apply(exact));
-  if (worker_.job.command == "run" && is_workload(task_) && is_rechecked()) {
+  if (worker_.job.command == "run" && task_.is_workload() && is_rechecked()) {
     if (const auto last = TimedInputs::last_values(worker_, task_, inputs)) {
       last_exact_ = observe(last->apply(exact));
     }
@@ -130,7 +128,7 @@ Verifier::Called Verifier::call(const Contender& contender, const Inputs& inputs
   worker_.ranks.barrier();
   worker_.begin(task_, contender);
   const py::object before = settings.attr("current")();
-  const ThreadWatch threads(is_workload(task_));
+  const ThreadWatch threads(task_.is_workload());
   Called called{run_poisoned(worker_, task_, contender, inputs)};
   // NCCL's own threads poll, and nothing tells them from a contender's.
   if (contender.row.is_judged() && contender.row.backend != "nccl" && !threads.settles()) {

@@ -31,7 +31,10 @@ bool run_task(const Worker& worker, const Task& task, Goldens& goldens, bool tim
   if (!timed || !task.is_workload() || !verifier || verified.empty()) return failed;
 
   const Contender* anchor = task.anchor ? &*task.anchor : nullptr;
-  if (anchor != nullptr) verified.insert(verified.begin(), anchor);
+  if (anchor != nullptr) {
+    verified.insert(verified.begin(), anchor);
+    channel.send("timing");
+  }
   const auto inspect = [&](const Contender& contender, const Observation& result) {
     if (&contender == anchor) return;
     if (const auto failure = verifier->recheck(contender, result)) report({*failure});
