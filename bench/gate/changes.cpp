@@ -44,7 +44,8 @@ class RowComparison {
 
   // A row that has failed or is missing needs no second finding for its lack of a time.
   void untimed() {
-    if (verdict_.change < Change::kMissing) miss("it was timed in the baseline, and is missing here");
+    if (verdict_.change < Change::kMissing)
+      miss("it was timed in the baseline, and is missing here");
   }
 
  private:
@@ -61,7 +62,8 @@ class RowComparison {
 
   void errors(const Check& before, const Check& after) {
     if (!before.max_error) return;
-    if (!after.max_error) return miss("its error was measured in the baseline, and is missing here");
+    if (!after.max_error)
+      return miss("its error was measured in the baseline, and is missing here");
     const bool share_grew =
         before.bound_used && after.bound_used && grew(*before.bound_used, *after.bound_used);
     if (!grew(*before.max_error, *after.max_error) && !share_grew) return;
@@ -97,7 +99,8 @@ class RowComparison {
 };
 
 // Other people's code on the same work, or without any, the ATen version.
-std::vector<Pair> yardsticks_of(const Measurement& row, const Index& report, const Index& baseline) {
+std::vector<Pair> yardsticks_of(const Measurement& row, const Index& report,
+                                const Index& baseline) {
   constexpr std::size_t kMostLookedAt = 64;  // A real run has a handful.
   std::vector<Pair> others, aten;
   const auto& beside = report.beside(row);

@@ -57,7 +57,8 @@ void judge_row(const Demand& demand, const Measurement& row, const Index& index,
     }
   }
   if (const auto most = demand.max_floor_ratio) {
-    if (row.floor_rounds.empty()) return doubt("a distance from the floor is demanded, but it has none");
+    if (row.floor_rounds.empty())
+      return doubt("a distance from the floor is demanded, but it has none");
     hold_to({"distance from the floor", *most, false}, ratio_of(row.seconds, row.floor_rounds),
             row.row, rows, findings);
   }
@@ -119,7 +120,8 @@ void judge_coverage(const Coverage& coverage, const Report& report, Findings& fi
   if (nearest.empty()) nearest[coverage.match] = {0, "the report has no check of it"};
   for (const auto& [utility, best] : nearest) {
     if (best.first == kCovered) continue;
-    findings.add(Topic::kCoverage, kFailed, utility, requirement(coverage) + ", but " + best.second);
+    findings.add(Topic::kCoverage, kFailed, utility,
+                 requirement(coverage) + ", but " + best.second);
   }
 }
 

@@ -32,8 +32,11 @@ void Findings::add_failed(const Check& check) {
 }
 
 void Findings::add(Topic topic, ExitCode code, const std::string& utility, std::string reason) {
-  findings_.push_back(
-      {.topic = topic, .code = code, .id = utility, .reason = std::move(reason), .utility = utility});
+  findings_.push_back({.topic = topic,
+                       .code = code,
+                       .id = utility,
+                       .reason = std::move(reason),
+                       .utility = utility});
 }
 
 void Findings::waive() {
@@ -55,7 +58,9 @@ void Findings::waive() {
 
 Verdict Findings::conclude(bool has_baseline, std::vector<RowVerdict> rows) && {
   waive();
-  const auto order = [](const Finding& f) { return std::tuple(f.waived.has_value(), f.code, f.topic); };
+  const auto order = [](const Finding& f) {
+    return std::tuple(f.waived.has_value(), f.code, f.topic);
+  };
   std::stable_sort(findings_.begin(), findings_.end(),
                    [&](const Finding& a, const Finding& b) { return order(a) < order(b); });
   const bool clear = findings_.empty() || findings_.front().waived;

@@ -16,7 +16,8 @@ bool times_originals(const Report& report) {
                      [](const Measurement& row) { return row.row.contender == "original"; });
 }
 
-void note_idle_rules(const Policy& policy, const std::vector<RowVerdict>& rows, Findings& findings) {
+void note_idle_rules(const Policy& policy, const std::vector<RowVerdict>& rows,
+                     Findings& findings) {
   for (const ThresholdRule& rule : policy.thresholds) {
     const auto applies = [&](const RowVerdict& row) { return matches(rule.match, row.row); };
     if (std::any_of(rows.begin(), rows.end(), applies)) continue;

@@ -132,7 +132,8 @@ Policy read_policy(const std::filesystem::path& path) {
   in.allow_only(
       {"$schema", "schema", "description", "thresholds", "demands", "coverage", "waivers"});
   return {read_list(in.find("thresholds"), read_rule), read_list(in.find("demands"), read_demand),
-          read_list(in.find("coverage"), read_coverage), read_list(in.find("waivers"), read_waiver)};
+          read_list(in.find("coverage"), read_coverage),
+          read_list(in.find("waivers"), read_waiver)};
 }
 
 }  // namespace assay::bench::gate

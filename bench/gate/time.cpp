@@ -29,7 +29,8 @@ struct Rounds {
 
   Estimate change(bool paced) const {
     if (!paced) return typical(after.seconds) / typical(before.seconds);
-    return typical(ratios(after.seconds, after.pace)) / typical(ratios(before.seconds, before.pace));
+    return typical(ratios(after.seconds, after.pace)) /
+           typical(ratios(before.seconds, before.pace));
   }
 
   std::optional<Estimate> floor_change(bool paced) const {
@@ -52,7 +53,9 @@ std::string shortage(Pair row, const Rounds& rounds) {
                      rounds.after.seconds.size() < kFewestRounds ? "this row" : "the baseline");
 }
 
-double middle(double a, double b, double c) { return std::clamp(a, std::min(b, c), std::max(b, c)); }
+double middle(double a, double b, double c) {
+  return std::clamp(a, std::min(b, c), std::max(b, c));
+}
 
 // The median change of the yardsticks. Where there are none, the floor's.
 std::optional<Estimate> yardstick_change(const std::vector<Pair>& yardsticks, bool paced,

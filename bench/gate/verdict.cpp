@@ -81,7 +81,8 @@ std::string for_terminal(const Verdict& verdict) {
     text += finding_text(verdict.findings[i]);
   }
   if (verdict.findings.size() > kShown) {
-    text += fmt::format("{} more findings; --out keeps them all\n", verdict.findings.size() - kShown);
+    text +=
+        fmt::format("{} more findings; --out keeps them all\n", verdict.findings.size() - kShown);
   }
   for (const std::string& note : verdict.notes) text += fmt::format("note: {}\n", printable(note));
   Cells counts;

@@ -6,9 +6,9 @@
 // Torch's, the standard library's, and a kernel's own scratch space.
 namespace assay::bench {
 
-// glibc adapts when it maps memory and when it gives it back, so whether a call pays for page faults
-// depends on all that ran before. This fixes both where a long job ends up: blocks of up to 32 MiB
-// are reused, and larger ones are always new.
+// glibc adapts when it maps memory and when it gives it back, so whether a call pays for page
+// faults depends on all that ran before. This fixes both where a long job ends up: blocks of up to
+// 32 MiB are reused, and larger ones are always new.
 void steady_the_heap();
 
 // While one exists, new memory is filled with bytes that read as NaN in every float dtype.

@@ -153,7 +153,7 @@ class Bench {
   const bool moves_bytes_ = worker_.ranks.any(reads_ + writes_ > 0);
   const bool has_pace_ = moves_bytes_ && !worker_.device.is_cuda();
   std::vector<double> paces_;  // Of this round, one beside each call.
-  py::object result_;  // Freed outside the timed call.
+  py::object result_;          // Freed outside the timed call.
 };
 
 }  // namespace
@@ -173,7 +173,8 @@ std::vector<Measurement> measure(const Worker& worker, const Task& task,
   std::vector<double> floors;
   const auto start = std::chrono::steady_clock::now();
   const auto wants_more = [&](int rounds) {
-    const bool settled = std::all_of(entries.begin(), entries.end(), std::mem_fn(&Entry::is_settled));
+    const bool settled =
+        std::all_of(entries.begin(), entries.end(), std::mem_fn(&Entry::is_settled));
     const double next_ends = seconds_since(start) * (rounds + 2) / std::max(1, rounds);
     return !worker.ranks.any(rounds + 1 >= kMostRounds || next_ends > task.budget) &&
            worker.ranks.any(!settled);

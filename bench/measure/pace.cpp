@@ -30,7 +30,8 @@ void miss_the_cache(const std::uint64_t* words) {
 void read_briefly(const std::uint64_t* words) {
   constexpr std::size_t kBlockWords = kStreamBlock / sizeof *words;
   parallel_for(kHalfWords / kBlockWords, 1, [&](std::int64_t begin, std::int64_t end) {
-    benchmark::DoNotOptimize(stream_read(words + begin * kBlockWords, (end - begin) * kStreamBlock));
+    benchmark::DoNotOptimize(
+        stream_read(words + begin * kBlockWords, (end - begin) * kStreamBlock));
   });
 }
 

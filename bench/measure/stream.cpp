@@ -38,9 +38,8 @@ float multiply(int steps) {
   const auto factor = hn::Set(d, 0.999F), term = hn::Set(d, 0.001F);
   auto a = hn::Iota(d, 0), b = hn::Iota(d, 1), c = hn::Iota(d, 2), e = hn::Iota(d, 3);
   auto f = hn::Iota(d, 4), g = hn::Iota(d, 5), h = hn::Iota(d, 6), i = hn::Iota(d, 7);
-  const auto step = [&](auto&... chains) HWY_ATTR {
-    ((chains = hn::MulAdd(chains, factor, term)), ...);
-  };
+  const auto step = [&](auto&... chains)
+                        HWY_ATTR { ((chains = hn::MulAdd(chains, factor, term)), ...); };
   for (; steps > 0; --steps) step(a, b, c, e, f, g, h, i);
   return hn::GetLane(hn::MulAdd(hn::MulAdd(a, b, c), hn::MulAdd(e, f, g), hn::Add(h, i)));
 }

@@ -25,7 +25,8 @@ Measurement undisturbed(Measurement measurement, double most) {
   return measurement;
 }
 
-std::vector<double> ratios(std::vector<double> numerators, const std::vector<double>& denominators) {
+std::vector<double> ratios(std::vector<double> numerators,
+                           const std::vector<double>& denominators) {
   for (std::size_t i = 0; i < denominators.size(); ++i) numerators.at(i) /= denominators[i];
   return numerators;
 }

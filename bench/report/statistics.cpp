@@ -42,9 +42,11 @@ Estimate typical(const std::vector<double>& values) {
 
   const auto all = static_cast<double>(logs.size()), kept = static_cast<double>(last - first);
   const double spread = statistics::variance(logs);
-  const std::vector<double> earlier(logs.begin(), logs.end() - 1), later(logs.begin() + 1, logs.end());
+  const std::vector<double> earlier(logs.begin(), logs.end() - 1),
+      later(logs.begin() + 1, logs.end());
   const double likeness =
-      spread > 0 ? std::clamp(statistics::covariance(earlier, later) / spread, 0.0, kMostLikeness) : 0;
+      spread > 0 ? std::clamp(statistics::covariance(earlier, later) / spread, 0.0, kMostLikeness)
+                 : 0;
   return {statistics::mean(first, last),
           spread * all / (kept * (kept - 1)) * (1 + likeness) / (1 - likeness), kept - 1};
 }

@@ -8,60 +8,6 @@ import signal
 
 import pytest
 
-ROUNDS = [1.0, 1.004, 0.996, 1.008, 0.992, 1.002, 0.998]
-
-
-class Make:
-    """Makes reports with no more than the keys that every report must have."""
-
-    @staticmethod
-    def row(utility, contender, changes):
-        where = {"device": "cpu", "ranks": 1, "backend": None}
-        named = {"id": f"{utility}/{contender}", "utility": utility, "contender": contender}
-        return named | where | changes
-
-    def check(self, utility="whiten", contender="tuned", **changes):
-        result = {"status": "pass", "reason": "", "max_error": 1e-7}
-        return self.row(utility, contender, result | changes)
-
-    def measurement(self, utility="whiten", contender="tuned", ms=1.0, **changes):
-        work = {"case": "batch", "dtype": "float32", "floor_seconds": 5e-4, "peak_bytes": 4096}
-        seconds = [ms * factor / 1000 for factor in ROUNDS]
-        return self.row(utility, contender, work | {"seconds": seconds} | changes)
-
-    @staticmethod
-    def report(checks=(), measurements=(), **environment):
-        rows = {"checks": list(checks), "measurements": list(measurements)}
-        return {"schema": "assay.report/1", "environment": environment} | rows
-
-    def timed(self, times, machine=1.0, **environment):
-        """Each utility takes its `times` in ms, beside an original that takes 4."""
-        rows = [(name, "tuned", ms) for name, ms in times.items()]
-        rows += [(name, "original", 4.0) for name in times]
-        checks = [self.check(name, contender) for name, contender, _ in rows]
-        measurements = [
-            self.measurement(name, contender, ms * machine, floor_seconds=5e-4 * machine)
-            for name, contender, ms in rows
-        ]
-        return self.report(checks, measurements, **environment)
-
-
-@pytest.fixture(scope="session")
-def make():
-    return Make()
-
-
-@pytest.fixture
-def save(tmp_path):
-    numbers = itertools.count()
-
-    def save(document):
-        path = tmp_path / f"input{next(numbers)}.json"
-        path.write_text(json.dumps(document))
-        return path
-
-    return save
-
 
 @pytest.fixture
 def render(assay, save, tmp_path):

@@ -1,0 +1,162 @@
+"""Slower code against a slower machine, and either against noise."""
+
+import math
+import random
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+TIMES = {"whiten": 1.0, "entropy": 2.0, "top_p": 3.0}
+quick = settings(max_examples=25, deadline=None, derandomize=True, database=None)
+
+
+def rounds(generator, ms, spread, count=20):
+    return [ms / 1000 * math.exp(generator.gauss(0, spread)) for _ in range(count)]
+
+
+@pytest.fixture(scope="module")
+def scaled(make):
+    """A report in which each contender's time, and the floor, is its usual one times a factor."""
+
+    def scaled(floor=1.0, **factors):
+        usual = {"tuned": 1.0, "aten": 3.0, "original": 4.0}
+        return make.report(
+            [make.check(contender=name) for name in factors],
+            [
+                make.measurement(contender=name, ms=usual[name] * by, floor_seconds=5e-4 * floor)
+                for name, by in factors.items()
+            ],
+        )
+
+    return scaled
+
+
+@pytest.mark.parametrize(
+    ("ms", "verdict", "code"),
+    [
+        (1.0, "unchanged", 0),
+        (1.08, "unchanged", 0),
+        (1.099, "inconclusive", 3),
+        (1.12, "regressed", 1),
+        (10, "regressed", 1),
+        (0.95, "unchanged", 0),
+        (0.8, "improved", 0),
+    ],
+)
+def test_one_row_beside_an_unchanged_original(gate, make, ms, verdict, code):
+    judged = gate(make.timed(TIMES | {"whiten": ms}), make.timed(TIMES))
+    others = {"entropy/tuned": "unchanged", "top_p/tuned": "unchanged"}
+    assert (judged.code, judged.rows) == (code, others | {"whiten/tuned": verdict})
+    assert judged.verdict["rows"][0]["time_ratio"] == pytest.approx(ms)
+
+
+def test_every_tuned_row_slowing_at_once_is_a_regression(gate, make):
+    judged = gate(make.timed({name: ms * 1.2 for name, ms in TIMES.items()}), make.timed(TIMES))
+    assert (judged.code, judged.verdict["counts"]) == (1, {"regressed": 3})
+
+
+@quick
+@given(machine=st.floats(0.3, 3), code=st.sampled_from([1.0, 1.25]))
+def test_the_machines_speed_does_not_change_the_verdict(gate, make, machine, code):
+    judged = gate(make.timed(TIMES | {"whiten": code}, machine), make.timed(TIMES))
+    assert judged.findings == ([] if code == 1 else [("time", "whiten/tuned")])
+    assert judged.code == (0 if code == 1 else 1)
+    assert judged.verdict["rows"][0]["machine_ratio"] == pytest.approx(machine)
+
+
+@pytest.mark.parametrize("original", [0.5, 2.0])
+def test_an_original_that_moves_alone_says_nothing_about_tuned(gate, scaled, original):
+    judged = gate(scaled(tuned=1, original=original), scaled(tuned=1, original=1))
+    assert (judged.code, judged.rows) == (0, {"whiten/tuned": "unchanged"})
+
+
+def test_a_floor_that_moves_alone_excuses_nothing(gate, scaled):
+    assert gate(scaled(tuned=1.3, original=1, floor=1.3), scaled(tuned=1, original=1)).code == 1
+
+
+def test_without_the_originals_aten_and_the_floor_are_the_yardstick(gate, scaled):
+    before = scaled(tuned=1, aten=1)
+    slower_machine = gate(scaled(tuned=1.5, aten=1.5, floor=1.5), before)
+    assert slower_machine.code == 0
+    assert "aten and the floor stand in" in slower_machine.out
+    assert gate(scaled(tuned=1.5, aten=1), before).findings == [("time", "whiten/tuned")]
+    assert gate(scaled(tuned=1, aten=1.5), before).findings == [("time", "whiten/aten")]
+    assert gate(scaled(tuned=1.5, aten=1.5), before).code == 1
+
+
+@pytest.mark.parametrize("count", [1, 2, 4])
+@pytest.mark.parametrize("ms", [1.0, 5.0])
+def test_too_few_rounds_cannot_be_judged(gate, make, count, ms):
+    short = make.timed({"whiten": ms})
+    del short["measurements"][0]["seconds"][count:]
+    for judged in (gate(short, make.timed({"whiten": 1})), gate(make.timed({"whiten": 1}), short)):
+        assert (judged.code, judged.rows) == (3, {"whiten/tuned": "inconclusive"})
+        assert "too few rounds" in judged.out
+
+
+def test_scattered_rounds_cannot_be_judged(gate, make):
+    noisy = make.timed(TIMES)
+    noisy["measurements"][0]["seconds"] = [x / 1000 for x in (0.5, 2, 0.6, 1.7, 1, 0.7, 1.5)]
+    judged = gate(noisy, make.timed(TIMES))
+    assert (judged.code, judged.findings) == (3, [("time", "whiten/tuned")])
+    assert "too noisy" in judged.out
+
+
+def test_one_stalled_round_is_neither_a_regression_nor_a_doubt(gate, make):
+    stalled = make.timed(TIMES)
+    stalled["measurements"][0]["seconds"][3] *= 50
+    assert gate(stalled, make.timed(TIMES)).code == 0
+
+
+def test_a_regression_outranks_a_doubt(gate, make):
+    new = make.timed(TIMES | {"top_p": 6})
+    del new["measurements"][0]["seconds"][2:]
+    judged = gate(new, make.timed(TIMES))
+    assert judged.code == 1
+    assert judged.findings == [("time", "top_p/tuned"), ("time", "whiten/tuned")]
+
+
+def test_noise_over_many_rows_is_no_regression_and_hides_none(gate, make):
+    generator = random.Random(1)
+
+    def noisy(**slower):
+        report = make.timed({f"kernel{i}": 1 for i in range(300)})
+        for row in report["measurements"][:300]:
+            row["seconds"] = rounds(generator, slower.get(row["utility"], 1), 0.15)
+        return report
+
+    judged = gate(noisy(kernel7=2), noisy())
+    assert sum(row["time_ratio"] > 1.1 for row in judged.verdict["rows"]) > 5
+    assert [row for row, verdict in judged.rows.items() if verdict == "regressed"] == [
+        "kernel7/tuned"
+    ]
+
+
+@pytest.mark.parametrize(("code", "verdict"), [(1.0, "unchanged"), (1.15, "regressed")])
+def test_the_pace_takes_out_a_machine_that_changes_from_round_to_round(gate, make, code, verdict):
+    generator = random.Random(2)
+
+    def paced(machine, ms):
+        pace = rounds(generator, machine, 0.3)
+        seconds = [p * r * 1000 for p, r in zip(pace, rounds(generator, ms, 0.01), strict=True)]
+        row = make.measurement(seconds=seconds, pace=pace, floor_seconds=None)
+        return make.report([make.check()], [row])
+
+    assert gate(paced(1.3, code), paced(1, 1)).rows == {"whiten/tuned": verdict}
+
+
+@pytest.mark.parametrize(("disturbed", "code"), [(8, 0), (14, 3)])
+def test_rounds_beside_a_busy_neighbour_do_not_count(gate, make, disturbed, code):
+    def watched(disturbed):
+        report = make.timed({"whiten": 1})
+        row = report["measurements"][0]
+        row["contention"] = [0.5] * disturbed + [0] * (14 - disturbed)
+        row["seconds"] = [
+            s * (1 + 2 * c) for s, c in zip(row["seconds"] * 2, row["contention"], strict=True)
+        ]
+        return report
+
+    judged = gate(watched(disturbed), watched(0))
+    assert judged.code == code
+    assert ("other work held the cores" in judged.out) == (code == 3)
