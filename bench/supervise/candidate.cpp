@@ -2,8 +2,10 @@
 
 #include <fmt/format.h>
 
+#include <algorithm>
 #include <map>
 #include <set>
+#include <string_view>
 
 #include "bench/cli/exit.h"
 #include "bench/report/files.h"
@@ -21,9 +23,20 @@ std::string without_folders(const std::string& target) {
   return target.substr(target.rfind('/') + 1);
 }
 
+// The colon before the function, whose name in C++ may have colons of its own.
+std::size_t separator(const std::string& target) {
+  for (const std::string_view suffix : {".cpp:", ".cu:"}) {
+    const std::size_t at = target.rfind(suffix);
+    if (at != std::string::npos && target.find('/', at) == std::string::npos) {
+      return at + suffix.size() - 1;
+    }
+  }
+  return target.rfind(':');
+}
+
 void check_form(const Candidate& candidate) {
   const std::string& target = candidate.target;
-  const std::size_t colon = target.rfind(':');
+  const std::size_t colon = separator(target);
   const std::string place = target.substr(0, colon);
   const bool names_function = colon != std::string::npos && colon > 0 && !target.ends_with(':');
   const bool is_operator = colon == std::string::npos && target.starts_with("torch.ops.");
@@ -69,6 +82,14 @@ void check_candidates(const Job& job) {
       throw InputError(fmt::format("--candidate {} is given twice", candidate.option));
     }
   }
+}
+
+void carry_failures(const Report& earlier, Job& job) {
+  const auto failed = std::ranges::count(earlier.checks, Status::kFail, &Check::status);
+  if (failed > 0) job.command = "verify";  // Its times would be dropped.
+  if (job.max_failures == 0) return;
+  job.max_failures -= static_cast<int>(failed);
+  if (job.max_failures <= 0 && job.given_up.empty()) job.given_up = kFailedEnough;
 }
 
 }  // namespace assay::bench

@@ -3,6 +3,7 @@
 #include <string>
 #include <vector>
 
+#include "bench/report/report.h"
 #include "bench/supervise/job.h"
 
 namespace assay::bench {
@@ -21,5 +22,8 @@ std::vector<Candidate> candidates_of(const Job& job);
 
 // Throws InputError for a mistake in the job's candidates that shows without loading them.
 void check_candidates(const Job& job);
+
+// Tells the next launch of the job's candidate what its failures in `earlier` launches mean for it.
+void carry_failures(const Report& earlier, Job& job);
 
 }  // namespace assay::bench

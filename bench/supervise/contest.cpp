@@ -42,11 +42,7 @@ Report verify_and_time(Job job, Nursery* nursery) {
   if (!alone.has_grouped_cases || job.external) return report;
   job.grouped = true;
   job.given_up = alone.given_up;
-  const int failed = count(report, Status::kFail);
-  if (failed > 0) job.command = "verify";  // Its times would be dropped.
-  if (job.max_failures > 0 && (job.max_failures -= failed) <= 0 && job.given_up.empty()) {
-    job.given_up = kFailedEnough;
-  }
+  carry_failures(report, job);
   supervise(job, report, nursery);
   return report;
 }

@@ -34,12 +34,18 @@ Supervised supervise(Job job, Report& report, Nursery* nursery) {
     }
   };
 
+  const int max_failures = job.max_failures;
   std::optional<Fault> fault;
   do {
     progress.show(job.grouped ? fmt::format("starting {} rank(s)", ranks) : "starting");
     fault = launch(job, on_event, nursery);
     if (fault) ledger.charge(*fault, job);
-    if (fault && job.candidate) job.command = "verify";  // Its times would be dropped.
+    if (fault && job.candidate) {
+      Report so_far;
+      ledger.add_to(so_far);
+      job.max_failures = max_failures;
+      carry_failures(so_far, job);
+    }
     // The user's torchrun owns its ranks, and only it could start them again.
   } while (fault && !fault->task.empty() && !(job.grouped && job.external));
   ledger.add_to(report);

@@ -133,9 +133,11 @@ Comparison compare(const Observation& actual, const Observation& expected, const
     }
     const Worst worst = worst_number(got, expected[i], margin);
     if (worst.share > std::max(1.0, result.margin_used.value_or(0))) {
-      result.problem = fmt::format("{} is {:.9g}, expected {:.9g}: off by {:.2g}, allowed {:.2g}",
-                                   position(expected[i], worst.index), worst.got, worst.wanted,
-                                   std::abs(worst.got - worst.wanted), worst.allowed);
+      result.problem = fmt::format("{} is {:.9g}, expected {:.9g}",
+                                   position(expected[i], worst.index), worst.got, worst.wanted);
+      if (const double error = std::abs(worst.got - worst.wanted); std::isfinite(error)) {
+        result.problem += fmt::format(": off by {:.2g}, allowed {:.2g}", error, worst.allowed);
+      }
     }
     result.max_error = std::max(result.max_error.value_or(0), worst.max_error);
     result.margin_used = std::max(result.margin_used.value_or(0), worst.share);

@@ -11,7 +11,8 @@ using testing::ElementsAre;
 
 std::vector<double> around(double seconds, double noise = 0.01) {
   std::vector<double> rounds;
-  for (int step = -3; step <= 3; ++step) rounds.push_back(seconds * (1 + step * noise));
+  // Out of order: a steady climb is a drift, which counts as fewer rounds.
+  for (const int step : {0, 3, -2, 1, -3, 2, -1}) rounds.push_back(seconds * (1 + step * noise));
   return rounds;
 }
 
