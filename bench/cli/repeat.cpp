@@ -87,6 +87,7 @@ Job job_of(const Json& environment) {
   read_if_present(environment, "size", job.size);
   read_if_present(environment, "ranks", job.ranks);
   read_if_present(environment, "model", job.model);
+  read_if_present(environment, "originals_folder", job.originals);
   read_if_present(environment, "candidates", job.candidates);
   read_if_present(environment, "imports", job.imports);
   read_if_present(environment, "shapes", job.shapes);

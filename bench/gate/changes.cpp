@@ -23,20 +23,25 @@ class RowComparison {
   void mark(Change change) { verdict_.change = std::max(verdict_.change, change); }
 
   void checks(const Check* before, const Check* after) {
+    if (after != nullptr && !after->row.is_judged()) after = nullptr;
     if (ran(after) && after->status == Status::kFail) return mark(Change::kRegressed);
     if (!ran(before)) return;
     if (after == nullptr) return miss("it is in the baseline, and missing from this report");
     if (!ran(after)) return miss("it ran in the baseline, and is now skipped: " + after->reason);
+    if (const auto difference = incomparable(after->row, before->row)) {
+      return find(Topic::kReport, Change::kInconclusive, *difference);
+    }
     if (before->status == Status::kFail) return mark(Change::kImproved);
     errors(*before, *after);
   }
 
-  void measurements(Pair pair, const std::vector<Pair>& yardsticks, std::size_t rows) {
+  void measurements(Pair pair, const Witnesses& witnesses, std::size_t rows) {
     if (const auto difference = incomparable(*pair.after, *pair.before)) {
+      if (verdict_.change == Change::kInconclusive) return;  // Its check has said so.
       return find(Topic::kReport, Change::kInconclusive, *difference);
     }
     memory(pair.before->peak_bytes(), pair.after->peak_bytes());
-    const TimeChange time = compare_time(pair, yardsticks, limits_.time_percent, rows);
+    const TimeChange time = compare_time(pair, witnesses, limits_.time_percent, rows);
     verdict_.time = time.ratio;
     verdict_.machine = time.machine;
     time.reason.empty() ? mark(time.change) : find(Topic::kTime, time.change, time.reason);
@@ -69,12 +74,18 @@ class RowComparison {
     if (!grew(*before.max_error, *after.max_error) && !share_grew) return;
     const std::string growth =
         fmt::format("its error went from {:.3g} to {:.3g}", *before.max_error, *after.max_error);
-    if (!after.bound_used) {
+    // The baseline's bound counts too, so that a looser one hides nothing.
+    std::optional<double> share = after.bound_used;
+    if (before.bound_used && *before.max_error > 0) {
+      share =
+          std::max(share.value_or(0), *before.bound_used * *after.max_error / *before.max_error);
+    }
+    if (!share) {
       find(Topic::kError, Change::kInconclusive, growth + ", and the report gives no bound_used");
-    } else if (*after.bound_used > limits_.error_share_of_bound) {
+    } else if (*share > limits_.error_share_of_bound) {
       find(Topic::kError, Change::kRegressed,
            fmt::format("{}, and from {:.0f}% to {:.0f}% of its bound", growth,
-                       before.bound_used.value_or(0) * 100, *after.bound_used * 100));
+                       before.bound_used.value_or(0) * 100, *share * 100));
     }
   }
 
@@ -98,19 +109,18 @@ class RowComparison {
   Findings& findings_;
 };
 
-// Other people's code on the same work, or without any, the ATen version.
-std::vector<Pair> yardsticks_of(const Measurement& row, const Index& report,
-                                const Index& baseline) {
+Witnesses witnesses_of(const Measurement& row, const Index& report, const Index& baseline) {
   constexpr std::size_t kMostLookedAt = 64;  // A real run has a handful.
-  std::vector<Pair> others, aten;
+  Witnesses found;
   const auto& beside = report.beside(row);
   for (std::size_t i = 0; i < std::min(beside.size(), kMostLookedAt); ++i) {
     const Pair pair{baseline.measurement(beside[i]->row.id()), beside[i]};
     if (pair.after == &row || pair.before == nullptr) continue;
-    if (!pair.after->row.is_judged()) others.push_back(pair);
-    if (pair.after->row.contender == "aten") aten.push_back(pair);
+    if (!pair.after->row.is_judged()) found.theirs.push_back(pair);
+    if (pair.after->row.contender == "aten") found.aten = pair;
+    if (pair.after->row.contender == "tuned") found.tuned = pair;
   }
-  return others.empty() ? aten : others;
+  return found;
 }
 
 std::vector<const Row*> rows_that_ran(const Report& report, const Report& baseline) {
@@ -142,7 +152,7 @@ std::vector<RowVerdict> compare_rows(const Index& report, const Index& baseline,
     RowComparison comparison(*row, policy.thresholds_for(*row), findings);
     comparison.checks(baseline.check(id), report.check(id));
     if (pair.before && pair.after && pair.after->row.is_judged()) {
-      comparison.measurements(pair, yardsticks_of(*pair.after, report, baseline), timed);
+      comparison.measurements(pair, witnesses_of(*pair.after, report, baseline), timed);
     } else if (pair.before) {
       comparison.untimed();
     } else if (pair.after || !ran(baseline.check(id))) {

@@ -56,15 +56,18 @@ std::optional<std::string> incomparable(const Report& report, const Report& base
   return "another workload: none of the baseline's cases was timed";
 }
 
+std::optional<std::string> incomparable(const Row& row, const Row& baseline) {
+  if (row.work() != baseline.work()) return differs("workload", row.work(), baseline.work());
+  if (row.ranks != baseline.ranks) return differs("number of ranks", row.ranks, baseline.ranks);
+  if (row.shared_gpu == baseline.shared_gpu) return std::nullopt;
+  return "another device: the ranks shared a GPU in only one of the runs";
+}
+
 std::optional<std::string> incomparable(const Measurement& row, const Measurement& baseline) {
-  if (row.row.work() != baseline.row.work() || row.row.ranks != baseline.row.ranks) {
-    return differs("workload", row.row.work(), baseline.row.work());
-  }
   if (row.bytes_moved != baseline.bytes_moved && row.bytes_moved > 0 && baseline.bytes_moved > 0) {
     return differs("workload, in bytes", row.bytes_moved, baseline.bytes_moved);
   }
-  if (row.row.shared_gpu == baseline.row.shared_gpu) return std::nullopt;
-  return "another device: the ranks shared a GPU in only one of the runs";
+  return incomparable(row.row, baseline.row);
 }
 
 }  // namespace assay::bench::gate

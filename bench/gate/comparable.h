@@ -12,6 +12,7 @@ namespace assay::bench::gate {
 std::optional<std::string> incomparable(const Report& report, const Report& baseline);
 
 // The same for two rows with one id.
+std::optional<std::string> incomparable(const Row& row, const Row& baseline);
 std::optional<std::string> incomparable(const Measurement& row, const Measurement& baseline);
 
 }  // namespace assay::bench::gate

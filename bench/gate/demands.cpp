@@ -23,14 +23,15 @@ struct Limit {
   bool is_least;
 };
 
-void hold_to(const Limit& limit, const Estimate& estimate, const Row& row, std::size_t rows,
+void hold_to(const Limit& limit, const Estimate& estimate, const Measurement& row, std::size_t rows,
              Findings& findings) {
   const double shared = kRisk / static_cast<double>(rows);
   const Interval found =
       limit.is_least ? estimate.interval(kRisk, shared) : estimate.interval(shared, kRisk);
   if (limit.is_least ? found.low >= limit.value : found.high <= limit.value) return;
-  const bool missed = limit.is_least ? found.high < limit.value : found.low > limit.value;
-  findings.add(Topic::kDemand, missed ? kFailed : kCannotJudge, row,
+  const bool calm = usual_contention(row) <= kDisturbance;
+  const bool missed = calm && (limit.is_least ? found.high < limit.value : found.low > limit.value);
+  findings.add(Topic::kDemand, missed ? kFailed : kCannotJudge, row.row,
                fmt::format("{}its {} is {:.3g}x ({:.3g} to {:.3g}), and must be at {} {:g}x",
                            missed ? "" : "too noisy: ", limit.what, found.estimate, found.low,
                            found.high, limit.is_least ? "least" : "most", limit.value));
@@ -53,14 +54,14 @@ void judge_row(const Demand& demand, const Measurement& row, const Index& index,
       doubt("too few rounds of the original to judge a demand");
     } else {
       hold_to({"speed-up over the original", *least, true},
-              ratio_of((*original)->seconds, row.seconds), row.row, rows, findings);
+              ratio_of((*original)->seconds, row.seconds), row, rows, findings);
     }
   }
   if (const auto most = demand.max_floor_ratio) {
     if (row.floor_rounds.empty())
       return doubt("a distance from the floor is demanded, but it has none");
-    hold_to({"distance from the floor", *most, false}, ratio_of(row.seconds, row.floor_rounds),
-            row.row, rows, findings);
+    hold_to({"distance from the floor", *most, false}, ratio_of(row.seconds, row.floor_rounds), row,
+            rows, findings);
   }
 }
 

@@ -72,8 +72,12 @@ Coverage read_coverage(const Field& in) {
   Coverage coverage{words(in.at("match"))};
   if (const auto device = in.find("device")) coverage.device = device->one_of({"cpu", "cuda"});
   if (const auto backend = in.find("backend")) coverage.backend = backend->one_of({"nccl", "gloo"});
-  if (const auto ranks = in.find("min_ranks")) coverage.min_ranks = ranks->count();
   if (const auto distinct = in.find("distinct_gpus")) coverage.distinct_gpus = distinct->flag();
+  if (coverage.distinct_gpus) coverage.min_ranks = 2;
+  if (const auto ranks = in.find("min_ranks")) coverage.min_ranks = ranks->count();
+  if (coverage.device == "cpu" && (coverage.distinct_gpus || coverage.backend == "nccl")) {
+    in.refuse("asks for the CPU and for GPUs at once");
+  }
   return coverage;
 }
 

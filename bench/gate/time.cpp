@@ -10,6 +10,9 @@
 namespace assay::bench::gate {
 namespace {
 
+// Contenders stray this far from the pace between runs of one build.
+constexpr double kSlightest = 0.04;
+
 // A pair's undisturbed rounds.
 struct Rounds {
   Measurement before, after;
@@ -57,34 +60,72 @@ double middle(double a, double b, double c) {
   return std::clamp(a, std::min(b, c), std::max(b, c));
 }
 
-// The median change of the yardsticks. Where there are none, the floor's.
-std::optional<Estimate> yardstick_change(const std::vector<Pair>& yardsticks, bool paced,
-                                         const std::optional<Estimate>& floor) {
+// The median change of those that have enough rounds.
+std::optional<Estimate> median_change(const std::vector<Pair>& pairs, bool paced) {
   std::vector<Estimate> changes;
-  for (const Pair pair : yardsticks) {
+  for (const Pair pair : pairs) {
     const Rounds rounds(pair);
     if (rounds.suffice() && (!paced || rounds.have_pace())) changes.push_back(rounds.change(paced));
   }
-  if (changes.empty()) return floor;
+  if (changes.empty()) return std::nullopt;
   std::sort(changes.begin(), changes.end(), [](auto& a, auto& b) { return a.log < b.log; });
   const Estimate &low = changes[(changes.size() - 1) / 2], &high = changes[changes.size() / 2];
   return std::abs(low.log) < std::abs(high.log) ? low : high;
 }
 
-// What the yardsticks say that the machine did to a row whose own change is `own`: at least what
-// they and the floor agree on, and at most what they show.
-Estimate machine_change(const Estimate& own, const Estimate& yardstick,
-                        const std::optional<Estimate>& floor) {
-  const double agreed = middle(0, yardstick.log, floor.value_or(yardstick).log);
-  const double log = middle(own.log, agreed, yardstick.log);
-  return log == 0 ? Estimate{} : Estimate{log, yardstick.variance, yardstick.freedom};
-}
+// How each witness changed, the most trusted first. That one is the yardstick.
+struct Testimony {
+  std::vector<Estimate> changes;
+  bool floor_leads = false;
+
+  Testimony(const Witnesses& witnesses, const std::optional<Estimate>& floor, bool paced) {
+    const auto hear = [&](const std::optional<Estimate>& change) {
+      if (change) changes.push_back(*change);
+    };
+    const auto of = [&](const std::optional<Pair>& pair) {
+      return pair ? median_change({*pair}, paced) : std::nullopt;
+    };
+    hear(median_change(witnesses.theirs, paced));
+    const bool aten_leads = changes.empty();
+    if (aten_leads) hear(of(witnesses.aten));
+    floor_leads = changes.empty();
+    hear(floor);
+    if (!aten_leads) hear(of(witnesses.aten));
+    if (!changes.empty()) hear(of(witnesses.tuned));
+  }
+
+  // What the machine did to a row whose own change is `own`: at least what the first two witnesses
+  // agree on, and at most what the yardstick shows.
+  Estimate machine(const Estimate& own, bool paced, double threshold) const {
+    if (changes.empty()) return {};
+    const Estimate& yardstick = changes.front();
+    const double agreed = middle(0, yardstick.log, changes[changes.size() > 1 ? 1 : 0].log);
+    double log = middle(own.log, agreed, yardstick.log);
+    if (paced) {
+      // The pace follows a row more closely than a yardstick does, so only a clear move adds to it.
+      const Interval moved = yardstick.interval(kRisk, kRisk);
+      if (moved.low <= threshold && moved.high >= 1 / threshold) {
+        const bool clear = (moved.low > 1 || moved.high < 1) && std::abs(agreed) > kSlightest;
+        log = clear ? agreed : 0;
+      }
+    }
+    return log == 0 ? Estimate{} : Estimate{log, yardstick.variance, yardstick.freedom};
+  }
+
+  // One witness cannot blame a row, nor excuse it against two. The floor cannot against one.
+  bool supports(double machine) const {
+    if (changes.size() < 2) return machine >= 0;
+    const auto moved = [&](const Estimate& other) { return other.log / machine > 0.5; };
+    return std::any_of(changes.begin() + 1, changes.end(), moved) ||
+           (changes.size() == 2 && !floor_leads);
+  }
+};
 
 std::string percent(double ratio) { return fmt::format("{:+.1f}%", (ratio - 1) * 100); }
 
 }  // namespace
 
-TimeChange compare_time(Pair row, const std::vector<Pair>& yardsticks, double threshold_percent,
+TimeChange compare_time(Pair row, const Witnesses& witnesses, double threshold_percent,
                         std::size_t rows) {
   const Rounds rounds(row);
   if (!rounds.suffice()) return {.reason = shortage(row, rounds)};
@@ -93,30 +134,33 @@ TimeChange compare_time(Pair row, const std::vector<Pair>& yardsticks, double th
   // A row that is far steadier than the pace does not depend on it.
   const Estimate plain = rounds.change(false);
   const bool paced = rounds.have_pace() && rounds.change(true).variance <= 9 * plain.variance;
-  Estimate change = rounds.change(paced);
-
-  const auto floor = rounds.floor_change(paced);
-  if (const auto yardstick = yardstick_change(yardsticks, paced, floor)) {
-    // The pace follows a row more closely than a yardstick does, so only a clear move overrules it.
-    const Interval moved = yardstick->interval(kRisk, kRisk);
-    if (!paced || moved.low > threshold || moved.high < 1 / threshold) {
-      change = change / machine_change(change, *yardstick, floor);
-    }
-  }
+  const Estimate own = rounds.change(paced);
+  const Testimony testimony(witnesses, rounds.floor_change(paced), paced);
+  const Estimate machine = testimony.machine(own, paced, threshold);
+  const Estimate change = machine.log == 0 ? own : own / machine;
 
   // One slow row fails the gate, so that risk is shared out. To pass, every row must clear its own.
   const Interval ratio = change.interval(kRisk / static_cast<double>(rows), kRisk);
-  TimeChange found{Change::kUnchanged, ratio, std::exp(plain.log - change.log)};
-  if (ratio.estimate < 1 / threshold && ratio.high < 1) found.change = Change::kImproved;
-  if (ratio.high <= threshold) return found;
-
-  const bool regressed = ratio.estimate > threshold && ratio.low > 1;
-  found.change = regressed ? Change::kRegressed : Change::kInconclusive;
+  TimeChange found{Change::kInconclusive, ratio, std::exp(plain.log - change.log)};
+  const bool slower = ratio.estimate > threshold;
+  std::string doubt = "too noisy: ";
+  if (slower != (std::exp(own.log) > threshold) && !testimony.supports(machine.log)) {
+    doubt = "one yardstick moved alone: ";
+  } else if (slower && !paced && !witnesses.theirs.empty() &&
+             !median_change(witnesses.theirs, paced)) {
+    doubt = "its yardstick has too few undisturbed rounds: ";
+  } else if (ratio.high <= threshold) {
+    const bool faster = ratio.estimate < 1 / threshold && ratio.high < 1;
+    found.change = faster ? Change::kImproved : Change::kUnchanged;
+    return found;
+  } else if (slower && ratio.low > std::sqrt(threshold)) {
+    found.change = Change::kRegressed;
+    doubt.clear();
+  }
   found.reason = fmt::format(
       "{}time {} ({} to {}), with {:g}% allowed; measured {}, of which the machine explains {}",
-      regressed ? "" : "too noisy: ", percent(ratio.estimate), percent(ratio.low),
-      percent(ratio.high), threshold_percent, percent(std::exp(plain.log)),
-      percent(std::exp(plain.log - change.log)));
+      doubt, percent(ratio.estimate), percent(ratio.low), percent(ratio.high), threshold_percent,
+      percent(std::exp(plain.log)), percent(std::exp(plain.log - change.log)));
   return found;
 }
 

@@ -14,6 +14,12 @@ struct Pair {
   const Measurement* after;
 };
 
+// The other contenders that did a row's work in both runs.
+struct Witnesses {
+  std::vector<Pair> theirs;  // Originals and peers.
+  std::optional<Pair> aten, tuned;
+};
+
 struct TimeChange {
   Change change = Change::kInconclusive;
   std::optional<Interval> ratio;
@@ -24,9 +30,9 @@ struct TimeChange {
 // The chance of an error that the gate accepts in each direction.
 inline constexpr double kRisk = 0.05;
 
-// `yardsticks` did the same work as `row`. `rows` is how many are judged together, any of which
-// could raise a false alarm. docs/gate.md gives the method.
-TimeChange compare_time(Pair row, const std::vector<Pair>& yardsticks, double threshold_percent,
+// `rows` is how many are judged together, any of which could raise a false alarm. docs/gate.md
+// gives the method.
+TimeChange compare_time(Pair row, const Witnesses& witnesses, double threshold_percent,
                         std::size_t rows);
 
 }  // namespace assay::bench::gate

@@ -13,6 +13,8 @@
 namespace assay::bench::render {
 namespace {
 
+constexpr int kMostTries = 4;
+
 // The gate's verdict on one run against an earlier one.
 class Comparison {
  public:
@@ -63,10 +65,17 @@ void extend(Trends& trends, std::size_t now, const gate::Policy& policy) {
     std::size_t first = 0;
     while (!trend.times[first]) ++first;
     if (first == now) continue;
-    std::size_t last = now - 1;
-    while (!trend.times[last]) --last;
 
-    const gate::RowVerdict* row = against(last).find(trend.latest->row);
+    // A noisy run must not hide a step, so the search goes on past a few, but not past a step.
+    const std::size_t earliest = trend.steps.empty() ? first : trend.steps.back().to;
+    const gate::RowVerdict* row = nullptr;
+    std::size_t last = now;
+    for (int tries = 0; tries < kMostTries && last > earliest; ++tries) {
+      --last;
+      while (!trend.times[last]) --last;
+      row = against(last).find(trend.latest->row);
+      if (row == nullptr || row->change != gate::Change::kInconclusive) break;
+    }
     if (row &&
         (row->change == gate::Change::kRegressed || row->change == gate::Change::kImproved)) {
       trend.steps.push_back({last, now, row->change, against(last).explain(*row)});

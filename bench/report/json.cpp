@@ -2,7 +2,6 @@
 
 #include <fmt/format.h>
 
-#include <set>
 #include <vector>
 
 #include "bench/cli/exit.h"
@@ -11,39 +10,50 @@
 namespace assay::bench {
 namespace {
 
-// Refuses what the parser would accept: deep nesting, and a key that would silently replace
-// another.
-class Screen : public nlohmann::json_sax<Json> {
+// Builds a document, but refuses what the parser would accept: deep nesting, and a key that would
+// silently replace another.
+class Builder : public nlohmann::json_sax<Json> {
  public:
+  explicit Builder(Json& document) : slot_(&document) {}
+
   std::string problem;
 
-  bool null() override { return true; }
-  bool boolean(bool) override { return true; }
-  bool number_integer(number_integer_t) override { return true; }
-  bool number_unsigned(number_unsigned_t) override { return true; }
-  bool number_float(number_float_t, const string_t&) override { return true; }
-  bool string(string_t&) override { return true; }
-  bool binary(binary_t&) override { return true; }
-  bool start_object(std::size_t) override { return enter(); }
-  bool start_array(std::size_t) override { return enter(); }
+  bool null() override { return put(nullptr); }
+  bool boolean(bool value) override { return put(value); }
+  bool number_integer(number_integer_t value) override { return put(value); }
+  bool number_unsigned(number_unsigned_t value) override { return put(value); }
+  bool number_float(number_float_t value, const string_t&) override { return put(value); }
+  bool string(string_t& value) override { return put(value); }
+  bool binary(binary_t&) override { return false; }
+  bool start_object(std::size_t) override { return enter(Json::object()); }
+  bool start_array(std::size_t) override { return enter(Json::array()); }
   bool end_object() override { return leave(); }
   bool end_array() override { return leave(); }
   bool key(string_t& name) override {
-    return keys_.back().insert(name).second || refuse(fmt::format("key '{}' appears twice", name));
+    const auto [entry, is_new] = open_.back()->get_ref<Json::object_t&>().try_emplace(name);
+    slot_ = &entry->second;
+    return is_new || refuse(fmt::format("key '{}' appears twice", name));
   }
   bool parse_error(std::size_t, const std::string&, const Json::exception& error) override {
     const std::string message = error.what();
-    return refuse("not valid JSON:" + message.substr(message.find(']') + 1));
+    return refuse("not valid JSON (UTF-8, with no NaN or Infinity):" +
+                  message.substr(message.find(']') + 1));
   }
 
  private:
-  bool enter() {
-    keys_.emplace_back();
-    return keys_.size() <= kMaxJsonDepth ||
+  bool put(Json value) {
+    if (!open_.empty() && open_.back()->is_array()) slot_ = &open_.back()->emplace_back();
+    *slot_ = std::move(value);
+    return true;
+  }
+  bool enter(Json empty) {
+    put(std::move(empty));
+    open_.push_back(slot_);
+    return open_.size() <= kMaxJsonDepth ||
            refuse(fmt::format("nested deeper than {} levels", kMaxJsonDepth));
   }
   bool leave() {
-    keys_.pop_back();
+    open_.pop_back();
     return true;
   }
   bool refuse(std::string why) {
@@ -51,17 +61,23 @@ class Screen : public nlohmann::json_sax<Json> {
     return false;
   }
 
-  std::vector<std::set<std::string>> keys_;
+  Json* slot_;
+  std::vector<Json*> open_;
 };
 
 }  // namespace
 
 Json read_json(const std::filesystem::path& path) {
   const std::string text = read_file(path, kMaxJsonBytes);
-  if (Screen screen; !Json::sax_parse(text, &screen)) {
-    throw InputError(fmt::format("{}: {}", path.string(), screen.problem));
+  // The parser would take it for the end of the file.
+  if (text.find('\0') != std::string::npos) {
+    throw InputError(path.string() + ": not valid JSON: it has a zero byte; save it as UTF-8");
   }
-  return Json::parse(text);
+  Json document;
+  if (Builder builder(document); !Json::sax_parse(text, &builder)) {
+    throw InputError(fmt::format("{}: {}", path.string(), builder.problem));
+  }
+  return document;
 }
 
 std::string to_text(const Json& value, int indent) {

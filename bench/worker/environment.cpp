@@ -60,6 +60,7 @@ Json describe_environment(const Worker& worker) {
           {"inputs", job.inputs.empty() ? Json() : Json(job.inputs)},
           {"replay", job.replay.empty() ? Json() : Json(job.replay)},
           {"originals", job.originals.empty() ? "goldens" : "live"},
+          {"originals_folder", job.originals.empty() ? Json() : Json(job.originals)},
           {"device", worker.device.type()},
           {"gpu", worker.device.gpu_name()},
           {"cpu", processor()},

@@ -100,9 +100,12 @@ def run_night(history: History, request: Request) -> int:
         series = history.series(hardware)
         baseline = series.baseline()
         code, basis = _judge(run, series, policy)
+        # A GPU that drops out must not turn the night into a first run that passes.
+        if others := [] if baseline else history.hardware_with_baselines():
+            code = code or CANNOT_JUDGE
 
         lines = [f"Run {run.name} on {hardware}: {OUTCOMES[code]}.", basis]
-        if not baseline and (others := history.hardware_with_baselines()):
+        if others:
             lines.append(f"Has the hardware changed? There are baselines for {', '.join(others)}.")
         if run_code == PASSED and (code != PASSED or not baseline):
             lines.append(f"To make this run the baseline: {_accept_command(history, run)}")

@@ -157,7 +157,7 @@ def test_other_hardware_has_a_baseline_of_its_own(nightly, baseline):
         ([], {"gpus": "H100"}),
         ([], {"gpus": "A100"}),
     ]:
-        assert nightly(*arguments, **stand_in) == 0
+        assert nightly(*arguments, **stand_in) == 3
         assert "first run" in nightly.said
         assert f"There are baselines for {baseline.parent.name}" in nightly.said
         assert nightly.latest.resolve().parents[1] == nightly.history

@@ -35,7 +35,7 @@ def test_a_mark_crlf_and_reordered_keys_change_nothing(gate, make):
 @pytest.mark.parametrize(
     ("old", "new", "cause"),
     [
-        ("[0.001,", "[NaN,", "not valid JSON"),
+        ("[0.001,", "[NaN,", "no NaN"),
         ("[0.001,", "[1e999,", "not valid JSON"),
         ("[0.001,", "[null,", "seconds[0] must be a number above 0"),
         ("[0.001,", "[-0.001,", "seconds[0] must be a number above 0"),
@@ -46,6 +46,7 @@ def test_a_mark_crlf_and_reordered_keys_change_nothing(gate, make):
         ('"status": "pass"', '"status": "ok"', "must be one of"),
         ("report/1", "report/2", "use a newer assay"),
         ("report/1", "verdict/1", "this assay reads assay.report/1"),
+        ("}]}", "}]}\0 and more", "save it as UTF-8"),
         ('"checks"', '"cheques"', "lacks 'checks'"),
         ('"environment": {}', '"environment": ' + "[" * 100_000, "deeper than 32"),
     ],

@@ -55,6 +55,13 @@ def test_demands_hold_whatever_the_baseline_did(gate, make, demand, code):
     assert gate(make.timed(TIMES), make.timed(TIMES), policy).code == code
 
 
+def test_a_demand_missed_beside_a_busy_neighbour_cannot_be_judged(gate, make):
+    report = make.timed(TIMES)
+    report["measurements"][0]["contention"] = [0.5] * 7
+    policy = make.policy(demands=[{"match": "whiten", "speedup_over_original": 9}])
+    assert gate(report, policy=policy).code == 3
+
+
 def test_a_demand_that_names_an_absent_original_cannot_be_judged(gate, make):
     report = make.report([make.check()], [make.measurement()])
     judged = gate(report, report, make.policy(demands=[{"match": "*", "speedup_over_original": 1}]))
@@ -120,6 +127,7 @@ def test_no_waiver_excuses_a_failed_check_or_an_empty_report(gate, make):
         ({"thresholds": [{"match": "*", "time_percent": 1}] * 1001}, "more than 1000"),
         ({"demands": [{"match": "*"}]}, "demands nothing"),
         ({"coverage": [{"match": "*", "backend": "mpi"}]}, "one of nccl, gloo"),
+        ({"coverage": [{"match": "*", "device": "cpu", "distinct_gpus": True}]}, "at once"),
         ({"waivers": [{"match": "*", "reason": "x"}]}, "lacks 'expires'"),
         ({"waivers": [waiver(reason=" ")]}, "reason is empty"),
         ({"waivers": [waiver(expires="2099-02-30")]}, "YYYY-MM-DD"),

@@ -23,10 +23,11 @@ def test_a_failed_check_leads_the_text_with_its_command(gate, make):
 
 def test_the_command_for_a_regression_quotes_what_the_report_says(gate, make):
     name = "a b'; $(touch x)\x1b[2J"
-    judged = gate(make.timed({name: 2}, size="full"), make.timed({name: 1}, size="full"))
+    how = {"size": "full", "originals_folder": "my originals"}
+    judged = gate(make.timed({name: 2}, **how), make.timed({name: 1}, **how))
     words = shlex.split(judged.verdict["findings"][0]["repeat"])
     assert words[:5] == ["assay", "run", name, "--case", "batch/float32"]
-    assert words[5:] == ["--device", "cpu", "--size", "full"]
+    assert words[5:] == ["--device", "cpu", "--size", "full", "--originals", "my originals"]
     assert "\x1b" not in judged.out
 
 
@@ -70,6 +71,20 @@ def test_an_error_must_double_and_pass_half_its_bound(gate, make, before, after,
 
 def test_an_error_that_grew_against_no_known_bound_cannot_be_judged(gate, make):
     assert gate(make.report([make.check(max_error=1)]), make.report([make.check()])).code == 3
+
+
+def test_a_looser_bound_hides_no_error(gate, make):
+    new, old = (make.report([make.check(max_error=e, bound_used=0.1)]) for e in (1, 1e-3))
+    assert gate(new, old).findings == [("error", "whiten/tuned")]
+
+
+@pytest.mark.parametrize(
+    ("change", "code"), [({"shared_gpu": True}, 3), ({"ranks": 2}, 3), ({"contender": "peer:x"}, 1)]
+)
+def test_a_check_must_be_of_the_same_thing_as_the_baselines(gate, make, change, code):
+    other = make.check("entropy")
+    new, old = make.report([make.check() | change, other]), make.report([make.check(), other])
+    assert gate(new, old).code == code
 
 
 @pytest.mark.parametrize("loss", ["row", "check", "measurement", "skipped", "error"])

@@ -85,6 +85,46 @@ def test_without_the_originals_aten_and_the_floor_are_the_yardstick(gate, scaled
     assert gate(scaled(tuned=1.5, aten=1.5), before).code == 1
 
 
+@pytest.mark.parametrize(
+    ("factors", "rows"),
+    [
+        ({"tuned": 1, "aten": 1, "floor": 0.8}, {"unchanged"}),
+        ({"tuned": 1, "aten": 1.5, "floor": 1.5}, {"inconclusive", "improved"}),
+        ({"tuned": 2, "aten": 1, "original": 2}, {"inconclusive", "unchanged"}),
+        ({"tuned": 1, "original": 0.7, "floor": 0.7}, {"regressed"}),
+    ],
+)
+def test_a_verdict_takes_more_than_one_witness(gate, scaled, factors, rows):
+    assert set(gate(scaled(**factors), scaled(**dict.fromkeys(factors, 1))).rows.values()) == rows
+
+
+def test_a_faster_original_with_no_floor_blames_nobody(gate, scaled):
+    before = scaled(tuned=1, original=1, floor=0)
+    assert gate(scaled(tuned=1, original=0.7, floor=0), before).code == 3
+
+
+def test_a_lost_yardstick_is_a_doubt(gate, scaled):
+    new = scaled(tuned=1.3, aten=1.3, original=1.3)
+    del new["measurements"][2]["seconds"][4:]
+    assert gate(new, scaled(tuned=1, aten=1, original=1)).code == 3
+
+
+@pytest.mark.parametrize(
+    ("tuned", "others", "pace", "code"),
+    [(1.19, 1, 1.09, 1), (1.02, 1, 0.92, 0), (1.09, 1.09, 1, 0)],
+)
+def test_the_original_and_the_floor_together_overrule_the_pace(
+    gate, scaled, tuned, others, pace, code
+):
+    new, old = scaled(tuned=tuned, original=others, floor=others), scaled(tuned=1, original=1)
+    for report, value in ((new, pace), (old, 1)):
+        for row in report["measurements"]:
+            row["pace"] = [value] * len(row["seconds"])
+    judged = gate(new, old)
+    assert judged.code == code
+    assert judged.verdict["rows"][0]["time_ratio"] == pytest.approx(tuned / others)
+
+
 @pytest.mark.parametrize("count", [1, 2, 4])
 @pytest.mark.parametrize("ms", [1.0, 5.0])
 def test_too_few_rounds_cannot_be_judged(gate, make, count, ms):

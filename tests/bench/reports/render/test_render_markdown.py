@@ -113,6 +113,14 @@ def test_a_time_on_another_workload_is_no_part_of_a_trend(markdown, make):
     assert "**regressed** at `c3`, after `c1`" in markdown(*reports)
 
 
+def test_a_noisy_run_neither_hides_a_step_nor_repeats_one(markdown, make):
+    reports = [make.timed({"a": ms}, commit=f"c{n}") for n, ms in enumerate((1, 1, 2, 2, 2))]
+    for noisy in reports[1::2]:
+        del noisy["measurements"][0]["seconds"][2:]
+    steps = re.findall(r"\*\*regressed\*\* at `(\w+)`, after `(\w+)`", markdown(*reports))
+    assert steps == [("c2", "c0")]
+
+
 def test_runs_of_one_commit_are_told_apart(markdown, make):
     runs = [make.timed({"a": n}, commit="c", started=f"2026-03-0{n}T02:00:00Z") for n in (1, 2)]
     assert "at `c (2026-03-02T02:00:00Z)`, after `c (2026-03-01T02:00:00Z)`" in markdown(*runs)
