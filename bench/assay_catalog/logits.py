@@ -126,6 +126,16 @@ def _random(
     return sample
 
 
+def _tempered(shape: Sequence[int], dtype: torch.dtype) -> Sample:
+    """Each row has its own spread. Long rows with one spread share an entropy, in 16 bits."""
+
+    def sample(context: Context) -> tuple[Tensor, Tensor]:
+        logits, labels = _random(shape, dtype)(context)
+        return logits.mul_((context.uniform((*shape[:-1], 1)) + 0.25).to(dtype)), labels
+
+    return sample
+
+
 def _literal(rows: list[Any], dtype: torch.dtype = F32) -> Sample:
     def sample(context: Context) -> tuple[Tensor, Tensor]:
         logits = torch.tensor(rows, dtype=dtype, device=context.device)
@@ -236,7 +246,8 @@ def _value_cases(subject: _Subject) -> Iterator[Case]:
 
 def _sequence_cases(subject: _Subject) -> Iterator[Case]:
     def at(make: Function, shape: Shape) -> Case:
-        return make("", F32, _random(shape, F32))
+        # The originals loop over the first dimension, which would take them a minute.
+        return make("", F32, _random((1, *shape) if shape[0] > 1000 else shape, F32))
 
     def logits(*args: Any) -> Tensor:
         return next(arg for arg in args if isinstance(arg, Tensor))
@@ -317,7 +328,7 @@ def _workloads(subject: _Subject, size: str, device: str) -> list[Workload]:
     rows = _ROWS[device][size]
 
     def at(rows: int, dtype: torch.dtype, make: Function, suffix: str = "", /, **more: Any) -> Any:
-        sample = _random((rows, QWEN_VOCABULARY), dtype)
+        sample = _tempered((rows, QWEN_VOCABULARY), dtype)
         case = make(f"{rows}x{QWEN_VOCABULARY}{suffix}", dtype, sample, **more)
         return _timed(case, rows * QWEN_VOCABULARY)
 
@@ -332,7 +343,7 @@ def _workloads(subject: _Subject, size: str, device: str) -> list[Workload]:
 
 
 def _shaped(subject: _Subject, shape: Shape, dtype: torch.dtype) -> list[Workload]:
-    both = subject.both(shape_name(shape), dtype, _random(shape, dtype))
+    both = subject.both(shape_name(shape), dtype, _tempered(shape, dtype))
     return [_timed(case, math.prod(shape)) for case in both]
 
 

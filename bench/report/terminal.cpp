@@ -144,6 +144,9 @@ std::string ranked_table(const std::vector<const Measurement*>& field) {
                      ratio(seconds["original"], time),
                      ratio(median(m->seconds), m->floor_seconds()), bytes_text(m->peak_bytes())});
   }
+  if (!seconds["original"]) {
+    for (Cells& line : lines) line.erase(line.end() - 3);  // The speed-up is over the original.
+  }
   const Row& row = field.front()->row;
   return fmt::format(
       "\n{}: {}\n{}{}", printable(row.utility), printable(workload_title(row)), columns(lines, 2),

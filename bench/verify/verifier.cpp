@@ -34,6 +34,11 @@ Observation with_terms(Observation golden, const Observation& exact) {
 constexpr char kChangedLate[] =
     "its result changed after it had returned: it left work running on another thread or stream";
 
+std::string rounding_note(const Task& task, const Observation& result, const Observation& exact) {
+  if (!compare(result, exact, tolerance_and_bound(task)).agrees()) return "";
+  return "; that is within the original's tolerance, but the bound allows less rounding";
+}
+
 void keep_first(std::string& problem, std::string another) {
   if (problem.empty()) problem = std::move(another);
 }
@@ -154,8 +159,7 @@ std::string Verifier::explain(const Contender& contender, const Called& called) 
       (is_like_the_golden(called.judged) || is_like_the_golden(called.outcome.observation))) {
     return fmt::format("; it repeats a known fault of the original ({})", divergence_reason());
   }
-  if (!compare(called.judged, exact_, tolerance_and_bound(task_)).agrees()) return "";
-  return "; that is within the original's tolerance, but the bound allows less rounding";
+  return rounding_note(task_, called.judged, exact_);
 }
 
 Verifier::Trial Verifier::run(const Contender& contender) const {
@@ -194,7 +198,9 @@ Verifier::Trial Verifier::run(const Contender& contender) const {
   }
   // The original's tolerance, and its divergences, are facts about the first values only.
   if (!again.agrees() && (contender.row.is_judged() || task_.spec.attr("divergence").is_none())) {
-    keep_first(trial.later_problem, "with new values at the same address, " + again.problem);
+    const std::string note =
+        is_candidate(contender) ? rounding_note(task_, second.judged, new_exact_) : "";
+    keep_first(trial.later_problem, "with new values at the same address, " + again.problem + note);
   }
   return trial;
 }
