@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <span>
 
 namespace assay::bench {
 namespace {
@@ -47,24 +48,25 @@ std::vector<Standing> ranking(const std::vector<const Measurement*>& field) {
     return order;
   }
 
-  const auto splits_at = [&](std::size_t cut) {
-    for (std::size_t fast = 0; fast < cut; ++fast) {
-      for (std::size_t slow = cut; slow < order.size(); ++slow) {
-        const Estimate ratio = comparer.ratio(*order[slow].measurement, *order[fast].measurement);
-        if (ratio.interval().low <= 1 + kTieMargin) return false;
-      }
-    }
-    return true;
+  const auto is_clearly_slower = [&](const Standing& slow, const Standing& fast) {
+    return comparer.ratio(*slow.measurement, *fast.measurement).interval().low > 1 + kTieMargin;
   };
   for (std::size_t i = 0; i < order.size(); ++i) {
     Standing& standing = order[i];
-    standing.tie = !splits_at(i);
-    standing.place = standing.tie ? order[i - 1].place : static_cast<int>(i) + 1;
-    if (standing.tie) order[i - 1].tie = true;
+    int faster = 0;
+    for (Standing& earlier : std::span(order).first(i)) {
+      if (is_clearly_slower(standing, earlier)) {
+        faster = std::max(faster + 1, earlier.place);
+      } else {
+        standing.tie = earlier.tie = true;
+      }
+    }
+    standing.place = faster + 1;
     if (tuned && standing.measurement != tuned) {
       standing.of_tuned = comparer.ratio(*standing.measurement, *tuned).interval();
     }
   }
+  std::ranges::stable_sort(order, {}, &Standing::place);
   return order;
 }
 

@@ -18,11 +18,11 @@ struct Standing {
   double seconds = 0;                // For a candidate, scaled by `tuned` over its anchor.
   std::optional<Interval> of_tuned;  // This time over that of `tuned`, with 95% confidence.
   int place = 0;                     // From 1, or 0 if there were too few rounds to tell.
-  bool tie = false;
+  bool tie = false;                  // Another is neither clearly faster nor clearly slower.
 };
 
-// The measurements of one piece of work, fastest first. A place is given up only where everyone
-// before it is surely faster than everyone from it on.
+// The measurements of one piece of work, by place and then by time. A place comes after those of
+// all who are clearly faster, and only after those.
 std::vector<Standing> ranking(const std::vector<const Measurement*>& field);
 
 }  // namespace assay::bench

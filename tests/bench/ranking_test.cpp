@@ -43,6 +43,12 @@ TEST(Ranking, TimesThatNoiseCouldSwapAreATie) {
               ElementsAre("1 tuned", "2 peer"));
 }
 
+TEST(Ranking, ANoisyContenderBetweenTwoDoesNotMakeThemShareAPlace) {
+  EXPECT_THAT(places({timed("tuned", around(1)), timed("peer", around(1.1, 0.1)),
+                      timed("aten", around(1.2))}),
+              ElementsAre("1 tie tuned", "1 tie peer", "2 tie aten"));
+}
+
 TEST(Ranking, ASteadyDifferenceOfOnePercentIsATie) {
   EXPECT_THAT(places({timed("tuned", around(1, 0)), timed("peer", around(1.01, 0))}),
               ElementsAre("1 tie tuned", "1 tie peer"));
