@@ -265,6 +265,14 @@ std::optional<Check> Verifier::recheck(const Contender& contender,
                found.max_error, found.margin_used};
 }
 
+std::optional<Check> Verifier::check_after_timing(const Contender& contender) const {
+  if (is_rechecked() || !is_candidate(contender)) return std::nullopt;
+  Check again = check(contender).result.check;
+  if (again.status != Status::kFail) return std::nullopt;
+  again.reason.insert(0, "after it was timed, ");
+  return again;
+}
+
 bool Verifier::is_rechecked() const {
   return task_.spec.attr("timed").is_none() &&
          (!task_.spec.attr("mutates").cast<bool>() || !task_.spec.attr("reset").is_none());

@@ -24,6 +24,9 @@ class Verifier {
   // A failed check if timing ended in an exception, or the last result of TimedInputs is wrong.
   std::optional<Check> recheck(const Contender& contender, const Observation& result) const;
 
+  // A failed check if a candidate whose timed results cannot be judged is wrong once it is warm.
+  std::optional<Check> check_after_timing(const Contender& contender) const;
+
  private:
   // What two calls showed: one on fresh inputs, and one on new values at the same addresses.
   struct Trial {

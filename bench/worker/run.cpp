@@ -48,6 +48,9 @@ bool run_task(const Worker& worker, const Task& task, Goldens& goldens, bool tim
       channel.send("measurement", {{"measurement", measurement}});
     }
   }
+  for (const Contender* contender : verified) {
+    if (const auto failure = verifier->check_after_timing(*contender)) report({*failure});
+  }
   return failed;
 }
 
