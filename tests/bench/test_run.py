@@ -1,5 +1,6 @@
 """The main job: the catalog passes, and its workloads are timed and measured."""
 
+import json
 import re
 
 import pytest
@@ -45,6 +46,21 @@ def test_right_candidates_are_ranked_through_their_anchor(measured):
     ranked = re.findall(r"^  \d(?: tie)? +(\S+)", measured.out, re.MULTILINE)
     assert sorted(ranked) == sorted(row["contender"] for row in measured.measurements())
     assert "candidate:kernels.py:zeros" not in ranked
+
+
+def test_only_a_right_candidate_hears_so_before_it_is_timed(measured):
+    told = re.findall(r"(\w+) is right so far; timing it", measured.err)
+    assert told == ["heap_scratch", "mapped_scratch"]
+
+
+def test_gate_and_render_read_a_report_with_candidates(assay, measured, tmp_path):
+    report, page = tmp_path / "report.json", tmp_path / "report.html"
+    report.write_text(json.dumps(measured.report))
+    gated = assay("gate", report, "--baseline", report)
+    assert gated.code == 1
+    assert "candidate:kernels.py:zeros" in gated.out
+    assert assay("render", report, "--format=html", "--out", page).code == 0
+    assert "candidate:kernels.py:heap_scratch" in page.read_text()
 
 
 def test_the_tuned_kernel_needs_almost_no_memory(measured):
