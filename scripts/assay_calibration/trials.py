@@ -70,7 +70,7 @@ def measure(report: Path, arguments: Sequence[str], kind: str, utility: str) -> 
 
 def judge(report: Path, baseline: Path) -> dict[str, Any]:
     out = report.with_suffix(".verdict.json")
-    command = [PROGRAM, "gate", report, "--baseline", baseline, "--out", out]
+    command: list[str | Path] = [PROGRAM, "gate", report, "--baseline", baseline, "--out", out]
     run = subprocess.run(command, capture_output=True, text=True)
     if run.returncode not in (0, 1, 3):
         raise RuntimeError(f"`assay gate` exited {run.returncode}:\n{run.stderr}")
