@@ -20,8 +20,9 @@ install(FILES "${ASSAY_PACKAGE}/torch_version.txt" reports/report.schema.json
         DESTINATION torch_assay)
 
 foreach(header IN ITEMS collective/collective.h grads/grads.h loading/read.h loading/safetensors.h
-                        loading/safetensors_header.h loading/shard.h logits/logits.h lora/lora.h
-                        operator/choice.h sampling/sampling.h stats/stats.h training/training.h)
+                        loading/safetensors_header.h loading/shard.h logits/logits.h logits/sharded.h
+                        lora/lora.h operator/choice.h sampling/sampling.h stats/stats.h
+                        training/training.h)
   cmake_path(GET header PARENT_PATH family)
   install(FILES "impl/${header}" DESTINATION "torch_assay/include/assay/${family}")
 endforeach()

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from assay_reference.exact import logits as exact
 
-from . import sequences
+from . import sequences, vocabulary
 from .context import Context
 from .given import Given, varied
 from .model import real_logits
@@ -36,11 +36,12 @@ from .record import (
 F64, F32, BF16, F16 = FLOATS
 QWEN_VOCABULARY = 151_936
 _ROWS = {"cpu": {"small": 16, "full": 256}, "cuda": {"small": 256, "full": 8192}}
+_ADDITIONS = ("dtype", "ignore_index", "inplace_backward")
 
 Sample = Callable[[Context], tuple[Tensor, Tensor]]
 """Makes logits and labels."""
 
-_ROUNDS_TERMS = "the original rounds every log-prob and probability to 16 bits before it sums them"
+ROUNDS_TERMS = "the original rounds every log-prob and probability to 16 bits before it sums them"
 _ZERO_TIMES_INF = Divergence("the original computes 0 * -inf, which is NaN, for a masked token")
 _ROUNDS_NORMALISER = Divergence("the original rounds a large log-sum-exp to 16 bits")
 _CLAMP_OVERFLOWS = Divergence(
@@ -89,12 +90,14 @@ class _Subject:
 
     @staticmethod
     def _additions(keywords: dict[str, Any]) -> list[str]:
-        return [keyword for keyword in keywords if keyword in ("dtype", "ignore_index")]
+        return [keyword for keyword in keywords if keyword in _ADDITIONS]
 
     def _differentiate(
         self, utility: Function, logits: Tensor, labels: Tensor, upstream: Tensor, **keywords: Any
     ) -> dict[str, Any]:
-        logits = logits.detach().requires_grad_()
+        # Overwriting the logits is then the job, so they must not be the watched input.
+        logits = logits.clone() if keywords.get("inplace_backward") else logits.detach()
+        logits.requires_grad_()
         result = utility(*self.arguments(logits, labels), **keywords)
         if self.logprobs and self.entropy:
             seeds: Any = tuple(upstream)
@@ -105,6 +108,7 @@ class _Subject:
     def _exact_gradient(
         self, logits: Tensor, labels: Tensor, upstream: Tensor, **keywords: Any
     ) -> dict[str, Any]:
+        keywords.pop("inplace_backward", None)
         value = self.exact(*self.arguments(logits, labels), **keywords)
         keywords.pop("dtype", None)
         seeds = upstream[0] * self.logprobs, upstream[1] * self.entropy
@@ -235,7 +239,7 @@ def _value_cases(subject: _Subject) -> Iterator[Case]:
         yield replace(case, raises=ValueError, devices=["cpu"]) if subject is _CATEGORICAL else case
 
     zeros = _literal([[0.0] * QWEN_VOCABULARY], BF16)
-    rounding = Divergence(_ROUNDS_TERMS) if subject in (_ENTROPY, _TOKEN_STATS) else None
+    rounding = Divergence(ROUNDS_TERMS) if subject in (_ENTROPY, _TOKEN_STATS) else None
     yield from _declare([subject.forward("151936 zeros", BF16, zeros)], rounding)
     yield subject.forward("151936 zeros, as float32", BF16, zeros, dtype=F32)
     for dtype in (BF16, F16):
@@ -254,6 +258,23 @@ def _sequence_cases(subject: _Subject) -> Iterator[Case]:
 
     yield from sequences.cases(partial(at, subject.forward), subject.exact, logits, 12)
     yield sequences.many_sizes(partial(at, subject.backward), subject.exact, "many sizes, backward")
+
+
+def _large_model_cases(subject: _Subject) -> Iterator[Case]:
+    for dtype in (F32, BF16):
+        long_rows = _edited(_random((3, 70_001), dtype), _peak_at_the_ends)
+        yield subject.backward("in place", dtype, long_rows, inplace_backward=True)
+    shardable = [
+        *(subject.backward("batch", dtype, _random((2, 3, 97), dtype)) for dtype in FLOATS),
+        subject.backward("peaked", F32, _random((4, 500), F32, std=30)),
+        subject.backward("masked", F32, _masked(F32, -math.inf)),
+        subject.backward("one token", F32, _random((4, 1), F32)),
+    ]
+    if subject.logprobs:
+        shardable.append(subject.backward("ignored labels", F32, _padded(F32), ignore_index=-100))
+    if subject is _TOKEN_STATS:
+        shardable.append(subject.backward("at 0.7", F32, _random((3, 97), F32), temperature=0.7))
+    yield from vocabulary.cases(shardable)
 
 
 def _label_cases(subject: _Subject) -> Iterator[Case]:
@@ -319,7 +340,7 @@ def _token_stats_cases() -> Iterator[Case]:
 def _timed(case: Case, elements: int) -> Workload:
     assert case.dtype is not None
     size, backward = elements * case.dtype.itemsize, case.exact is not None
-    rounding = Divergence(_ROUNDS_TERMS, certain=False) if case.dtype.itemsize == 2 else None
+    rounding = Divergence(ROUNDS_TERMS, certain=False) if case.dtype.itemsize == 2 else None
     fields: dict[str, Any] = vars(case) | {"divergence": rounding, "golden": False}
     return Workload(**fields, reads=size * (2 if backward else 1), writes=size * backward)
 
@@ -424,7 +445,7 @@ def _on_model(subject: _Subject, model: str) -> list[Case]:
     ]
 
 
-def _two_originals(originals: Any) -> Function:
+def two_originals(originals: Any) -> Function:
     logprobs, entropy = originals.logprobs_from_logits, originals.entropy_from_logits
 
     def token_stats(logits: Tensor, labels: Tensor, *, temperature: float = 1.0) -> Any:
@@ -444,6 +465,7 @@ def _record(subject: _Subject, summary: str, own_cases: Iterator[Case], **more: 
             *_value_cases(subject),
             *_sequence_cases(subject),
             *own_cases,
+            *(() if subject is _CATEGORICAL else _large_model_cases(subject)),
         ],
         exact=subject.exact,
         bound=Bound(ulps=1, terms=8),
@@ -506,6 +528,6 @@ RECORDS = [
         _TOKEN_STATS,
         "Log-probs and entropy from one read of the logits",
         _token_stats_cases(),
-        bind_original=_two_originals,
+        bind_original=two_originals,
     ),
 ]

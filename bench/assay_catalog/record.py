@@ -98,7 +98,7 @@ class Case:
     max_error: float = math.inf
     """A promise tighter than the record's bound."""
     additions: Sequence[str] = ()
-    """Keywords in use that the original lacks. Such a case has no golden."""
+    """Keywords in use that the original lacks, or a phrase. Such a case has no golden."""
     promise: str | None = None
     """What assay promises here and the original does not, if that is all. Candidates skip it."""
     leeway: Function | None = None

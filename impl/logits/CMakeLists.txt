@@ -1,3 +1,5 @@
-target_sources(assay_core PRIVATE aten_version.cpp logits.cpp softmax_stats.cpp)
+target_sources(assay_core PRIVATE aten_version.cpp hidden.cpp logits.cpp parts.cpp request.cpp
+                                  sharded.cpp softmax_stats.cpp)
+target_sources(assay_python PRIVATE bindings.cpp)
 target_sources(assay_kernels PRIVATE kernel_cpu.cpp)
 assay_cuda_kernels(kernel_cuda.cu)

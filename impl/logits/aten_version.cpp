@@ -4,6 +4,7 @@
 
 #include <limits>
 
+#include "assay/logits/kernel.h"
 #include "assay/operator/chunks.h"
 
 // Per-row tensors here keep a last dimension of 1, so that they broadcast against the logits.
@@ -92,7 +93,12 @@ void backward_aten(const Request& request, const Stats& grads, const Tensor& sum
   const Tensor grad_entropy = per_row_gradient(request, grads.entropy);
   Tensor grad_logprobs = per_row_gradient(request, grads.logprobs);
   std::optional<Labels> labels;
-  if (grads.logprobs.defined()) grad_logprobs = labels.emplace(request).apply(grad_logprobs);
+  Tensor elsewhere;
+  if (grads.logprobs.defined()) {
+    elsewhere = request.labels.unsqueeze(-1) == kElsewhere;
+    labels.emplace(request).bad &= ~elsewhere;
+    grad_logprobs = labels->apply(grad_logprobs);
+  }
 
   for_each_chunk<5>({request.logits, max, (grad_entropy * mean - grad_logprobs) * unit,
                      -grad_entropy * unit, grad_logits},
@@ -109,7 +115,9 @@ void backward_aten(const Request& request, const Stats& grads, const Tensor& sum
                            .clamp_min_(kWeightless);
   const Tensor at_label =
       (grad_logprobs * (rest - below.expm1()) - grad_entropy * below.exp() * (below - mean)) * unit;
-  grad_logits.scatter_(-1, labels->column, at_label.to(grad_logits.scalar_type()));
+  grad_logits.scatter_(-1, labels->column,
+                       at::where(elsewhere, grad_logits.gather(-1, labels->column),
+                                 at_label.to(grad_logits.scalar_type())));
   if (request.ignore_index) grad_logits.masked_fill_(labels->ignored & (grad_entropy == 0), 0);
 }
 

@@ -10,6 +10,9 @@
 // logits' element type, a saved summary is a RowSummary<Wide<T>>.
 namespace assay::logits {
 
+// In the backward pass over some columns of a row, the label of a row that has it in the others.
+inline constexpr int64_t kElsewhere = INT64_MIN;
+
 // What both passes read. There is at least one row, of at least one logit.
 struct Inputs {
   Rows logits;
@@ -33,7 +36,8 @@ struct BackwardArgs {
   DType result_dtype = DType::kFloat32;  // Of grad_logprobs and grad_entropy.
   const void* grad_logprobs = nullptr;   // Null exactly when the labels are.
   const void* grad_entropy = nullptr;    // Null stands for zeros.
-  void* grad_logits = nullptr;           // Contiguous, in the logits' dtype, and written in full.
+  // Contiguous, in the logits' dtype, and written in full. On the CPU it may be the logits.
+  void* grad_logits = nullptr;
 };
 
 void forward_cpu(const ForwardArgs& args);

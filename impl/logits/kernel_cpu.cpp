@@ -84,16 +84,17 @@ void differentiate(const BackwardArgs& args, int64_t row, int64_t begin, int64_t
     std::fill(out + begin, out + end, T{});
     return;
   }
-  const RowGradient<double> gradient = begin_row<T, double>(args, row);
+  // In place, another thread may be overwriting a label's logit that is in its columns.
+  const int64_t label = label_column(args.in, row);
+  const bool has_label = label >= begin && label < end;
+  const RowGradient<double> gradient = begin_row<T, double>(args, row, has_label);
   if (std::isnan(gradient.offset)) {
     std::fill(out + begin, out + end, narrow<T>(std::numeric_limits<Wide<T>>::quiet_NaN()));
     return;
   }
   differentiate_segment(logits.row<T>(row) + begin * logits.step, logits.step, end - begin,
                         args.in.scale, gradient, out + begin);
-  if (const int64_t label = label_column(args.in, row); label >= begin && label < end) {
-    out[label] = narrow<T>(static_cast<Wide<T>>(gradient.at_label));
-  }
+  if (has_label) out[label] = narrow<T>(static_cast<Wide<T>>(gradient.at_label));
 }
 
 template <typename T>

@@ -4,10 +4,7 @@
 #include <ATen/ATen.h>
 #include <torch/library.h>
 
-#include <vector>
-
-#include "assay/logits/softmax_stats.h"
-#include "assay/operator/tensors.h"
+#include "assay/logits/request.h"
 
 namespace assay {
 namespace {
@@ -15,73 +12,28 @@ namespace {
 using at::Tensor;
 using logits::Request;
 
-Request request_for(const char* name, const Tensor& logits, std::optional<at::ScalarType> dtype) {
-  TORCH_CHECK_NOT_IMPLEMENTED(is_kernel_dtype(logits.scalar_type()), name,
-                              ": needs logits in float64, float32, bfloat16 or float16, got ",
-                              logits.scalar_type());
-  TORCH_CHECK_NOT_IMPLEMENTED(logits.layout() == at::kStrided, name, ": needs dense logits, got ",
-                              logits.layout());
-  const at::ScalarType result =
-      dtype.value_or(autocast_widens(logits) ? at::kFloat : logits.scalar_type());
-  TORCH_CHECK_TYPE(is_kernel_dtype(result), name,
-                   ": dtype must be float64, float32, bfloat16 or float16, got ", result);
-  return {logits, {}, result};
-}
-
-// The view of the logits that has a row for each label, by the rules of gather.
-Tensor labelled_rows(const char* name, const Tensor& all_logits, const Tensor& labels) {
-  Tensor logits = all_logits.dim() == 0 ? all_logits.unsqueeze(0) : all_logits;
-  TORCH_CHECK(labels.device() == logits.device(), name, ": needs labels on ", logits.device(),
-              " with the logits, got them on ", labels.device());
-  if (TORCH_GUARD_OR_FALSE(labels.sym_numel().sym_eq(0))) {
-    std::vector<c10::SymInt> shape = labels.sym_sizes().vec();
-    shape.emplace_back(0);
-    return logits.slice(-1, 0, 0).reshape_symint(shape);
-  }
-  TORCH_CHECK(labels.scalar_type() == at::kLong || labels.scalar_type() == at::kInt, name,
-              ": needs labels in int64 or int32, got ", labels.scalar_type());
-  TORCH_CHECK(labels.dim() == logits.dim() - 1, name,
-              ": needs labels with one dimension fewer than logits of shape ", logits.sym_sizes(),
-              ", got ", labels.sym_sizes());
-  TORCH_SYM_CHECK(logits.sym_size(-1).sym_gt(0), name, ": got labels for an empty vocabulary");
-  for (int64_t dim = 0; dim < labels.dim(); ++dim) {
-    const c10::SymInt count = labels.sym_size(dim);
-    if (TORCH_GUARD_OR_FALSE(count.sym_eq(logits.sym_size(dim)))) continue;
-    TORCH_SYM_CHECK(count.sym_le(logits.sym_size(dim)), name, ": labels of shape ",
-                    labels.sym_sizes(), " outnumber the rows of logits of shape ",
-                    all_logits.sym_sizes(), " in dimension ", dim);
-    logits = logits.narrow_symint(dim, 0, count);
-  }
-  return logits;
-}
-
-Request request_for(const char* name, const Tensor& logits, const Tensor& labels,
-                    std::optional<int64_t> ignore_index, std::optional<at::ScalarType> dtype) {
-  Request request = request_for(name, logits, dtype);
-  request.logits = labelled_rows(name, logits, labels);
-  request.labels = labels;
-  request.ignore_index = ignore_index;
-  return request;
-}
+using logits::request_for;
 
 }  // namespace
 
 Tensor entropy_from_logits(const Tensor& logits, int64_t chunk_size,
-                           std::optional<at::ScalarType> dtype) {
+                           std::optional<at::ScalarType> dtype, bool inplace_backward) {
   constexpr const char* kName = "entropy_from_logits";
   TORCH_CHECK(logits.dim() > 0, kName, ": needs logits of one dimension or more, got a scalar");
   TORCH_CHECK(chunk_size > 0 || (chunk_size == 0 && logits.sym_size(0) == 0), kName,
               ": chunk_size must be positive, got ", chunk_size);
   Request request = request_for(kName, logits, dtype);
   request.with_entropy = true;
+  request.inplace_backward = inplace_backward;
   return softmax_stats(request).entropy;
 }
 
 Tensor logprobs_from_logits(const Tensor& logits, const Tensor& labels,
                             std::optional<int64_t> ignore_index,
-                            std::optional<at::ScalarType> dtype) {
-  return softmax_stats(request_for("logprobs_from_logits", logits, labels, ignore_index, dtype))
-      .logprobs;
+                            std::optional<at::ScalarType> dtype, bool inplace_backward) {
+  Request request = request_for("logprobs_from_logits", logits, labels, ignore_index, dtype);
+  request.inplace_backward = inplace_backward;
+  return softmax_stats(request).logprobs;
 }
 
 Tensor get_category_distribution_entropy(c10::SymInt bsz, const Tensor& logits,
@@ -108,13 +60,11 @@ Tensor get_category_distribution_entropy(c10::SymInt bsz, const Tensor& logits,
 
 std::tuple<Tensor, Tensor> token_stats(const Tensor& logits, const Tensor& labels,
                                        double temperature, std::optional<int64_t> ignore_index,
-                                       std::optional<at::ScalarType> dtype) {
-  // Within this range the scale, and distances scaled by it, stay far from float32's limits.
-  TORCH_CHECK_VALUE(temperature >= 1e-20 && temperature <= 1e20,
-                    "token_stats: temperature must be positive, from 1e-20 to 1e20, got ",
-                    temperature);
+                                       std::optional<at::ScalarType> dtype, bool inplace_backward) {
+  const double scale = logits::scale_of("token_stats", temperature);
   Request request = request_for("token_stats", logits, labels, ignore_index, dtype);
-  request.scale = 1 / temperature;
+  request.scale = scale;
+  request.inplace_backward = inplace_backward;
   request.with_entropy = true;
   auto [logprobs, entropy] = softmax_stats(request);
   return {std::move(logprobs), std::move(entropy)};
@@ -126,11 +76,12 @@ TORCH_LIBRARY_FRAGMENT(assay, library) {
     library.def(schema, function, {at::Tag::pt2_compliant_tag});
   };
   define(
-      "entropy_from_logits(Tensor logits, int chunk_size=1, *, ScalarType? dtype=None) -> Tensor",
+      "entropy_from_logits(Tensor logits, int chunk_size=1, *, ScalarType? dtype=None, bool "
+      "inplace_backward=False) -> Tensor",
       entropy_from_logits);
   define(
       "logprobs_from_logits(Tensor logits, Tensor labels, *, int? ignore_index=None, "
-      "ScalarType? dtype=None) -> Tensor",
+      "ScalarType? dtype=None, bool inplace_backward=False) -> Tensor",
       logprobs_from_logits);
   define(
       "get_category_distribution_entropy(SymInt bsz, Tensor logits, *, ScalarType? dtype=None) "
@@ -138,7 +89,8 @@ TORCH_LIBRARY_FRAGMENT(assay, library) {
       get_category_distribution_entropy);
   define(
       "token_stats(Tensor logits, Tensor labels, *, float temperature=1.0, "
-      "int? ignore_index=None, ScalarType? dtype=None) -> (Tensor, Tensor)",
+      "int? ignore_index=None, ScalarType? dtype=None, bool inplace_backward=False) -> (Tensor, "
+      "Tensor)",
       token_stats);
 }
 

@@ -55,18 +55,21 @@ ASSAY_HOST_DEVICE inline bool has_no_gradient(const BackwardArgs& args, int64_t 
           load_element<double>(args.grad_entropy, args.result_dtype, row) == 0);
 }
 
-// The gradient of any other row. `at_label` belongs at label_column, unless that is -1. A bad
-// label makes `offset` NaN, and with it the whole row.
+// The gradient of any other row. `at_label` belongs at label_column, unless that is -1, and needs
+// `with_label`. A bad label makes `offset` NaN, and with it the whole row.
 template <typename T, typename Real>
-ASSAY_HOST_DEVICE inline RowGradient<Real> begin_row(const BackwardArgs& args, int64_t row) {
+ASSAY_HOST_DEVICE inline RowGradient<Real> begin_row(const BackwardArgs& args, int64_t row,
+                                                     bool with_label = true) {
   const Inputs& in = args.in;
   Real label_logit = 0;
   Real grad_logprob = 0;
   if (const int64_t column = label_column(in, row); column >= 0) {
-    label_logit = widen(in.logits.row<T>(row)[column * in.logits.step]);
+    if (with_label) label_logit = widen(in.logits.row<T>(row)[column * in.logits.step]);
     grad_logprob = load_element<Real>(args.grad_logprobs, args.result_dtype, row);
   } else if (in.labels != nullptr && !is_ignored(in, row)) {
-    grad_logprob = std::numeric_limits<Real>::quiet_NaN();
+    grad_logprob = in.labels[row] == kElsewhere
+                       ? load_element<Real>(args.grad_logprobs, args.result_dtype, row)
+                       : std::numeric_limits<Real>::quiet_NaN();
   }
   const Real grad_entropy = args.grad_entropy == nullptr
                                 ? 0

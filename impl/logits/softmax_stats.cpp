@@ -3,6 +3,7 @@
 #include "assay/logits/softmax_stats.h"
 
 #include <ATen/ATen.h>
+#include <ATen/TensorSubclassLikeUtils.h>
 #include <torch/csrc/autograd/custom_function.h>
 #include <torch/library.h>
 
@@ -10,6 +11,8 @@
 
 #include "assay/logits/aten_version.h"
 #include "assay/logits/kernel.h"
+#include "assay/operator/chunks.h"
+#include "assay/operator/dispatch.h"
 #include "assay/operator/tensors.h"
 
 namespace assay::logits {
@@ -21,27 +24,10 @@ using torch::autograd::variable_list;
 using MaybeTensor = std::optional<Tensor>;
 using Outputs = std::tuple<Tensor, Tensor, Tensor>;  // Log-probs, entropy and summaries.
 
-MaybeTensor if_defined(const Tensor& tensor) {
-  return tensor.defined() ? MaybeTensor(tensor) : std::nullopt;
-}
-
 // "[0, 7]", for the first true element.
 std::string first_position(const Tensor& mask) {
   const Tensor position = mask.nonzero()[0].contiguous();
   return c10::str(at::IntArrayRef(position.const_data_ptr<int64_t>(), position.numel()));
-}
-
-void check_labels(const Request& request) {
-  const int64_t vocabulary = request.logits.size(-1);
-  const auto* labels = request.labels.const_data_ptr<int64_t>();
-  for (int64_t row = 0, rows = request.labels.numel(); row < rows; ++row) {
-    const int64_t label = labels[row];
-    TORCH_CHECK((label >= 0 && label < vocabulary) || label == request.ignore_index,
-                request.with_entropy ? "token_stats" : "logprobs_from_logits", ": label ", label,
-                " at ", first_position(request.labels == label), " is outside a vocabulary of ",
-                vocabulary,
-                label < 0 ? c10::str("; pass ignore_index=", label, " to skip padding") : "");
-  }
 }
 
 void check_distributions(const Tensor& entropy) {
@@ -108,7 +94,7 @@ void launch(const BackwardArgs& args, const Tensor& logits) {
 // A result that is not wanted is an empty tensor. This is the fake kernel too.
 Outputs allocate_outputs(const Tensor& logits, const MaybeTensor& labels, at::ScalarType dtype,
                          double /*scale*/, std::optional<int64_t> /*ignore_index*/,
-                         bool with_entropy, bool /*refuse_nan*/) {
+                         bool with_entropy, bool /*refuse_nan*/, bool /*inplace_backward*/) {
   TORCH_CHECK(logits.dim() > 0, "_softmax_stats: needs logits of one dimension or more");
   std::vector<c10::SymInt> shape = logits.sym_sizes().vec();
   shape.back() = 3;
@@ -122,15 +108,14 @@ Outputs allocate_outputs(const Tensor& logits, const MaybeTensor& labels, at::Sc
 
 Outputs run_forward(const Tensor& logits, const MaybeTensor& labels, at::ScalarType dtype,
                     double scale, std::optional<int64_t> ignore_index, bool with_entropy,
-                    bool refuse_nan) {
+                    bool refuse_nan, bool inplace_backward) {
   const c10::DeviceGuard device(logits.device());
-  Outputs outputs =
-      allocate_outputs(logits, labels, dtype, scale, ignore_index, with_entropy, refuse_nan);
+  Outputs outputs = allocate_outputs(logits, labels, dtype, scale, ignore_index, with_entropy,
+                                     refuse_nan, inplace_backward);
   const auto& [logprobs, entropy, summaries] = outputs;
   Request request{logits,      per_row(labels, logits, at::kLong), dtype, scale, ignore_index,
                   with_entropy};
-  // Elsewhere, looking at the values would cost a synchronisation.
-  if (logits.is_cpu() && request.labels.defined()) check_labels(request);
+  check_labels(with_entropy ? "token_stats" : "logprobs_from_logits", request, logits.size(-1));
 
   if (logits.numel() == 0) {
     for (const Tensor& output : {logprobs, entropy, summaries}) output.zero_();
@@ -154,15 +139,14 @@ Tensor allocate_gradient(const Tensor& logits, const MaybeTensor& /*labels*/,
   return logits.new_empty_symint(logits.sym_sizes());
 }
 
-Tensor run_backward(const Tensor& logits, const MaybeTensor& labels, const Tensor& summaries,
-                    const MaybeTensor& grad_logprobs, const MaybeTensor& grad_entropy,
-                    at::ScalarType dtype, double scale, std::optional<int64_t> ignore_index) {
-  const c10::DeviceGuard device(logits.device());
-  Tensor grad_logits = output_like(logits);
+Tensor write_gradient(Request request, const Stats& seeds, const Tensor& summaries,
+                      Tensor grad_logits) {
+  const Tensor logits = request.logits;
+  const at::ScalarType dtype = request.dtype;
   if (logits.numel() == 0) return grad_logits;
 
-  const Stats grads{per_row(grad_logprobs, logits, dtype), per_row(grad_entropy, logits, dtype)};
-  Request request{logits, per_row(labels, logits, at::kLong), dtype, scale, ignore_index};
+  const Stats grads{per_row(seeds.logprobs, logits, dtype), per_row(seeds.entropy, logits, dtype)};
+  request.labels = per_row(request.labels, logits, at::kLong);
   const Tensor saved = summaries.contiguous();
   TORCH_CHECK(request.labels.defined() == grads.logprobs.defined() &&
                   saved.numel() == logits.numel() / logits.size(-1) * 3 &&
@@ -181,15 +165,19 @@ Tensor run_backward(const Tensor& logits, const MaybeTensor& labels, const Tenso
   return grad_logits;
 }
 
-template <typename Signature>
-auto find_operator(const char* name) {
-  return c10::Dispatcher::singleton().findSchemaOrThrow(name, "").typed<Signature>();
+Tensor run_backward(const Tensor& logits, const MaybeTensor& labels, const Tensor& summaries,
+                    const MaybeTensor& grad_logprobs, const MaybeTensor& grad_entropy,
+                    at::ScalarType dtype, double scale, std::optional<int64_t> ignore_index) {
+  return differentiate({logits, labels.value_or(Tensor()), dtype, scale, ignore_index},
+                       {grad_logprobs.value_or(Tensor()), grad_entropy.value_or(Tensor())},
+                       summaries);
 }
 
 Outputs dispatch_forward(const Request& request) {
   static const auto op = find_operator<decltype(run_forward)>("assay::_softmax_stats");
   return op.call(request.logits, if_defined(request.labels), request.dtype, request.scale,
-                 request.ignore_index, request.with_entropy, request.refuse_nan);
+                 request.ignore_index, request.with_entropy, request.refuse_nan,
+                 request.inplace_backward);
 }
 
 struct SoftmaxStats : torch::autograd::Function<SoftmaxStats> {
@@ -199,9 +187,7 @@ struct SoftmaxStats : torch::autograd::Function<SoftmaxStats> {
     const at::AutoDispatchBelowADInplaceOrView below_autograd;
     auto [logprobs, entropy, summaries] = dispatch_forward(request);
     context->save_for_backward({logits, request.labels, summaries});
-    context->saved_data["dtype"] = request.dtype;
-    context->saved_data["scale"] = request.scale;
-    context->saved_data["ignore_index"] = request.ignore_index;
+    context->saved_data["settings"] = request.settings();
     context->set_materialize_grads(false);
     variable_list constant{summaries};
     if (!request.labels.defined()) constant.push_back(logprobs);
@@ -215,13 +201,17 @@ struct SoftmaxStats : torch::autograd::Function<SoftmaxStats> {
     const Stats grads{grad_outputs[0], grad_outputs[1]};
     if (!grads.logprobs.defined() && !grads.entropy.defined()) return {Tensor(), Tensor()};
     const variable_list saved = context->get_saved_variables();
-    const Request request{saved[0], grads.logprobs.defined() ? saved[1] : Tensor(),
-                          context->saved_data["dtype"].toScalarType(),
-                          context->saved_data["scale"].toDouble(),
-                          context->saved_data["ignore_index"].toOptional<int64_t>()};
+    const Request request = Request::from(context->saved_data["settings"], saved[0],
+                                          grads.logprobs.defined() ? saved[1] : Tensor());
     // Gradients are recorded here only under create_graph=True.
     if (at::GradMode::is_enabled() && request.logits.sym_size(-1) > 0) {
       return {backward_composite(request, grads), Tensor()};
+    }
+    // A compiler plans its own memory, and its tensors have none to write.
+    if (request.inplace_backward &&
+        !at::areAnyOptionalTensorSubclassLike(
+            {request.logits, if_defined(grads.logprobs), if_defined(grads.entropy)})) {
+      return {differentiate(request, grads, saved[2]), Tensor()};
     }
     const at::AutoDispatchBelowADInplaceOrView below_autograd;
     return {
@@ -233,10 +223,10 @@ struct SoftmaxStats : torch::autograd::Function<SoftmaxStats> {
 
 Outputs record_forward(const Tensor& logits, const MaybeTensor& labels, at::ScalarType dtype,
                        double scale, std::optional<int64_t> ignore_index, bool with_entropy,
-                       bool refuse_nan) {
-  const variable_list outputs =
-      SoftmaxStats::apply(logits, Request{logits, labels.value_or(Tensor()), dtype, scale,
-                                          ignore_index, with_entropy, refuse_nan});
+                       bool refuse_nan, bool inplace_backward) {
+  const variable_list outputs = SoftmaxStats::apply(
+      logits, Request{logits, labels.value_or(Tensor()), dtype, scale, ignore_index, with_entropy,
+                      refuse_nan, inplace_backward});
   return {outputs[0], outputs[1], outputs[2]};
 }
 
@@ -252,10 +242,61 @@ Stats softmax_stats(const Request& request) {
   return {std::move(logprobs), std::move(entropy)};
 }
 
+Tensor summarize(const Request& request) {
+  return std::get<2>(run_forward(request.logits, std::nullopt, request.dtype, request.scale,
+                                 std::nullopt, request.with_entropy, false, false));
+}
+
+Tensor differentiate(const Request& request, const Stats& grads, const Tensor& summaries) {
+  const c10::DeviceGuard device(request.logits.device());
+  if (!request.inplace_backward || !request.logits.is_contiguous()) {
+    return write_gradient(request, grads, summaries, output_like(request.logits));
+  }
+  Tensor logits = request.logits.detach();
+  // So that autograd refuses anything else that saved these logits.
+  if (!logits.is_inference()) request.logits.unsafeGetTensorImpl()->bump_version();
+  if (logits.is_cpu() && use_kernel(request))
+    return write_gradient(request, grads, summaries, logits);
+
+  // The other versions read a logit after its gradient is written, so they go through a buffer.
+  const auto column = [&](const Tensor& values) {
+    return values.defined() ? values.unsqueeze(-1) : summaries;
+  };
+  const auto row = [](const Tensor& part, const Tensor& whole) {
+    return whole.defined() ? part.squeeze(-1) : Tensor();
+  };
+  for_each_chunk<5>(
+      {logits, summaries, column(request.labels), column(grads.logprobs), column(grads.entropy)},
+      [&](const Tensor& chunk, const Tensor& summary, const Tensor& labels,
+          const Tensor& grad_logprobs, const Tensor& grad_entropy) {
+        Request some = request;
+        some.logits = chunk;
+        some.labels = row(labels, request.labels);
+        const Stats seeds{row(grad_logprobs, grads.logprobs), row(grad_entropy, grads.entropy)};
+        chunk.copy_(write_gradient(some, seeds, summary, output_like(chunk)));
+      });
+  return logits;
+}
+
+void check_labels(const char* name, const Request& request, int64_t vocabulary) {
+  // Elsewhere, looking at the values would cost a synchronisation.
+  if (!request.labels.defined() || !request.labels.is_cpu()) return;
+  const Tensor all = request.labels.to(at::kLong).contiguous();
+  const auto* labels = all.const_data_ptr<int64_t>();
+  for (int64_t row = 0, rows = all.numel(); row < rows; ++row) {
+    const int64_t label = labels[row];
+    TORCH_CHECK((label >= 0 && label < vocabulary) || label == request.ignore_index, name,
+                ": label ", label, " at ", first_position(all == label),
+                " is outside a vocabulary of ", vocabulary,
+                label < 0 ? c10::str("; pass ignore_index=", label, " to skip padding") : "");
+  }
+}
+
 TORCH_LIBRARY_FRAGMENT(assay, library) {
   library.def(
       "_softmax_stats(Tensor logits, Tensor? labels, ScalarType dtype, float scale, "
-      "int? ignore_index, bool with_entropy, bool refuse_nan) -> (Tensor, Tensor, Tensor)",
+      "int? ignore_index, bool with_entropy, bool refuse_nan, bool inplace_backward=False) -> "
+      "(Tensor, Tensor, Tensor)",
       {at::Tag::pt2_compliant_tag});
   library.impl("_softmax_stats", c10::DispatchKey::CompositeExplicitAutograd, run_forward);
   library.impl("_softmax_stats", c10::DispatchKey::Meta, allocate_outputs);

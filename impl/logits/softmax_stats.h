@@ -1,6 +1,7 @@
 #pragma once
 
 #include <ATen/core/Tensor.h>
+#include <ATen/core/ivalue.h>
 
 #include <cstdint>
 #include <optional>
@@ -17,9 +18,21 @@ struct Request {
   std::optional<int64_t> ignore_index;
   bool with_entropy = false;
   bool refuse_nan = false;  // Whether a NaN entropy throws, on the CPU.
+  bool inplace_backward = false;
 
   at::ScalarType accumulation_dtype() const {
     return dtype == at::kDouble || logits.scalar_type() == at::kDouble ? at::kDouble : at::kFloat;
+  }
+
+  // What a backward pass needs besides the tensors, in a form that autograd can save.
+  using Settings = std::tuple<at::ScalarType, double, std::optional<int64_t>, bool>;
+  c10::IValue settings() const { return Settings{dtype, scale, ignore_index, inplace_backward}; }
+
+  static Request from(const c10::IValue& settings, at::Tensor logits, at::Tensor labels) {
+    Request request{std::move(logits), std::move(labels)};
+    std::tie(request.dtype, request.scale, request.ignore_index, request.inplace_backward) =
+        settings.to<Settings>();
+    return request;
   }
 };
 
@@ -32,5 +45,12 @@ struct Stats {
 
 // Goes through the dispatcher, so that autograd and torch.compile see one operator.
 Stats softmax_stats(const Request& request);
+
+// The two passes on real tensors, with no autograd. A summary is a RowSummary, as three columns.
+at::Tensor summarize(const Request& request);
+at::Tensor differentiate(const Request& request, const Stats& grads, const at::Tensor& summaries);
+
+// Throws for a label that is neither in the vocabulary nor ignored. It reads them on the CPU.
+void check_labels(const char* name, const Request& request, int64_t vocabulary);
 
 }  // namespace assay::logits

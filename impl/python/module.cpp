@@ -12,6 +12,7 @@ namespace assay::python {
 // "name(a, b=1)\n--\n\nText", which is where `inspect.signature` finds it.
 void bind_grads(py::module_& module);
 void bind_loading(py::module_& module);
+void bind_logits(py::module_& module);
 void bind_lora(py::module_& module);
 void bind_modules(py::module_& module);
 void bind_sampling(py::module_& module);
@@ -56,6 +57,7 @@ PYBIND11_MODULE(_C, module) {
   Scope::bind(module);
   for (const auto& [name, bind] : {std::pair{"grads", &bind_grads},
                                    {"loading", &bind_loading},
+                                   {"logits", &bind_logits},
                                    {"lora", &bind_lora},
                                    {"modules", &bind_modules},
                                    {"sampling", &bind_sampling},

@@ -1,0 +1,125 @@
+"""The in-place backward pass and token_stats_from_hidden, where the catalog cannot look."""
+
+import math
+
+import pytest
+import torch
+from torch.nn.functional import linear
+from torch.testing import assert_close
+
+from torch_assay import entropy_from_logits, token_stats, token_stats_from_hidden
+
+both_versions = pytest.mark.usefixtures("version")
+
+
+def projection(device, shape=(2, 3, 5), vocabulary=600, dtype=torch.float64):
+    torch.manual_seed(0)
+    sizes = shape, (vocabulary, shape[-1]), (vocabulary,)
+    leaves = [torch.randn(size, dtype=dtype).to(device).requires_grad_() for size in sizes]
+    return *leaves, torch.randint(vocabulary, shape[:-1]).to(device)
+
+
+def fused(hidden, weight, bias, labels, **keywords):
+    return token_stats_from_hidden(hidden, weight, labels, bias=bias, **keywords)
+
+
+def unfused(hidden, weight, bias, labels, **keywords):
+    return token_stats(linear(hidden, weight, bias), labels, **keywords)
+
+
+def with_gradients(function, *inputs, **keywords):
+    logprobs, entropy = function(*inputs, **keywords)
+    leaves = [tensor for tensor in inputs if tensor.requires_grad]
+    return logprobs, entropy, *torch.autograd.grad(logprobs.sum() - entropy.sum() / 2, leaves)
+
+
+@both_versions
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_in_place_the_gradient_has_the_same_bits_and_the_logits_memory(device, dtype):
+    torch.manual_seed(0)
+    logits = torch.randn(2, 3, 70_001).to(device, dtype).requires_grad_()
+    labels = torch.tensor([[0, 70_000, -100], [32_768, 5, 40_000]], device=device)
+    usual = with_gradients(token_stats, logits, labels, ignore_index=-100)
+    found = with_gradients(token_stats, logits, labels, ignore_index=-100, inplace_backward=True)
+    assert_close(found, usual, rtol=0, atol=0)
+    assert found[2].data_ptr() == logits.data_ptr()
+
+
+def test_overwritten_logits_are_refused_by_whatever_else_saved_them(device):
+    logits = torch.randn(2, 9, device=device, requires_grad=True) * 2
+    squares = logits.square().sum()
+    entropy_from_logits(logits, inplace_backward=True).sum().backward(retain_graph=True)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        squares.backward()
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_view_and_compiled_code_keep_their_logits(device, compiled):
+    def step(logits, **keywords):
+        return entropy_from_logits(logits if compiled else logits[:, :-1], **keywords).sum()
+
+    logits = torch.randn(2, 3, 9, device=device, requires_grad=True)
+    before = logits.detach().clone()
+    run = torch.compile(step, fullgraph=True, backend="aot_eager") if compiled else step
+    found = torch.autograd.grad(run(logits, inplace_backward=True), logits)
+    assert_close(logits, before, rtol=0, atol=0)
+    assert_close(found, torch.autograd.grad(step(logits), logits))
+
+
+@both_versions
+@pytest.mark.parametrize("frozen", [(), (0,), (1, 2), (0, 1)])
+@pytest.mark.parametrize("shape", [(2, 3, 5), (0, 5), (5,)])
+def test_from_hidden_equals_the_unfused_call(device, frozen, shape):
+    inputs = projection(device, shape)
+    for index in frozen:
+        inputs[index].requires_grad_(False)
+    assert_close(
+        with_gradients(fused, *inputs, temperature=0.7),
+        with_gradients(unfused, *inputs, temperature=0.7),
+    )
+
+
+@both_versions
+@pytest.mark.parametrize(
+    ("columns", "value"),
+    [(slice(0, 512), -math.inf), (slice(None), -math.inf), (300, math.nan), (300, math.inf)],
+)
+def test_parts_that_are_masked_or_invalid(device, columns, value):
+    hidden, weight, bias, labels = projection(device)
+    bias.detach()[columns] = value
+    found, wanted = (with_gradients(f, hidden, weight, bias, labels) for f in (fused, unfused))
+    assert_close(found, wanted, equal_nan=True)
+
+
+def test_from_hidden_follows_autocast(device):
+    inputs = projection(device, dtype=torch.float32)
+    with torch.autocast(device, torch.bfloat16):
+        found, wanted = with_gradients(fused, *inputs), with_gradients(unfused, *inputs)
+    assert [tensor.dtype for tensor in found] == [tensor.dtype for tensor in wanted]
+    assert_close(found, wanted, rtol=2**-6, atol=2**-5)
+
+
+def test_from_hidden_passes_torchs_own_checks(device):
+    hidden, weight, bias, labels = projection(device, (2, 2, 3), 260)
+    assert torch.autograd.gradcheck(fused, (hidden, weight, bias, labels), fast_mode=True)
+    operator = torch.ops.assay.token_stats_from_hidden
+    torch.library.opcheck(operator, (hidden, weight, labels), {"bias": bias, "ignore_index": 1})
+    compiled = torch.compile(fused, fullgraph=True, dynamic=True, backend="aot_eager")
+    inputs = hidden[:, :-1], weight, bias, labels[:, 1:]
+    assert_close(with_gradients(compiled, *inputs), with_gradients(unfused, *inputs))
+
+
+def test_from_hidden_names_what_does_not_fit():
+    hidden, weight, bias, labels = projection("cpu")
+    for inputs, cause in [
+        ((hidden, weight.T, None, labels), r"weight of shape \[5, 5\]"),
+        ((hidden, weight.float(), None, labels), "weight of shape .* in Double"),
+        ((hidden, weight, bias[1:], labels), r"bias of shape \[600\]"),
+        ((hidden, weight, None, labels[:, 1:]), r"labels of shape \[2, 3\]"),
+        ((hidden, weight, None, labels.float()), "int64 or int32"),
+        ((hidden, weight, None, labels * 0 - 100), "pass ignore_index=-100"),
+    ]:
+        with pytest.raises(RuntimeError, match=cause):
+            fused(*inputs)
+    with pytest.raises(NotImplementedError, match="no second derivative"):
+        torch.autograd.grad(fused(hidden, weight, bias, labels)[0].sum(), hidden, create_graph=True)
