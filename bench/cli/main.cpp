@@ -119,6 +119,8 @@ void add_run_options(CLI::App& command, Options& options) {
   command.add_option("--case", job.cases, "Only the cases with this name or glob; repeatable")
       ->allow_extra_args(false);
   command.add_flag("--compiled", job.compiled, "Add torch.compile of the original to workloads");
+  command.add_flag("--peers", job.peers,
+                   "Add that, and other projects' kernels that are installed");
   add_input_options(command, job);
   add_candidate_options(command, options);
 }

@@ -62,6 +62,7 @@ std::string repeat_command(const Job& job, const Row& row, bool whole_utility) {
   option("--backend", row.backend.value_or(""));
   if (row.shared_gpu) command += " --share-gpu";
   if (row.contender == "compiled") command += " --compiled";
+  if (row.contender.starts_with("peer:")) command += " --peers";
   option("--model", job.model);
   option("--originals", job.originals);
   if (job.goldens != installation::goldens()) option("--goldens", job.goldens);

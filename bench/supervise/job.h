@@ -68,6 +68,7 @@ struct Job {
   double timeout = 120;
   bool share_gpu = false;
   bool compiled = false;
+  bool peers = false;
   bool check = false;
 
   // Set by the supervisor for each launch.
@@ -86,7 +87,7 @@ NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Job, command, names, cases, candidates, impor
                                    inputs, replay, failures, memory_cap, max_failures, candidate,
                                    given_up, trials, shrink_seconds, device, size, backend,
                                    originals, goldens, model, ranks, rounds, budget, timeout,
-                                   share_gpu, compiled, check, grouped, external, scratch, finished,
-                                   faults)
+                                   share_gpu, compiled, peers, check, grouped, external, scratch,
+                                   finished, faults)
 
 }  // namespace assay::bench

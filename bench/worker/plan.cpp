@@ -125,11 +125,22 @@ class Planner {
     if (originals_ && py::len(additions) == 0 && !task.original_is_fatal_on(device_.type())) {
       const py::object original = bind(task.record, originals_, true);
       add("original", original);
-      if (workload && job_.compiled) add("compiled", import("torch").attr("compile")(original));
+      if (workload && (job_.compiled || (job_.peers && kernels)))
+        add("compiled", import("torch").attr("compile")(original));
     }
     if (workload) {
       for (const auto& [name, peer] : py::dict(task.spec.attr("peers"))) {
         add("peer:" + text_of(name), py::reinterpret_borrow<py::object>(peer));
+      }
+    }
+    if (workload && job_.peers) {
+      const py::object peers =
+          import("assay_catalog.peers")
+              .attr("contenders")(row(task, "").utility, task.spec, device_.type());
+      for (const py::handle peer : peers) {
+        const auto [name, function, skip] =
+            peer.cast<std::tuple<std::string, py::object, std::string>>();
+        add("peer:" + name, function, skip);
       }
     }
     for (const Candidate& candidate : candidates_) {
