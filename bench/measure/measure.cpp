@@ -21,6 +21,8 @@ constexpr std::size_t kFewestPaces = 4;
 // More rounds are added until each judged time has this standard error, or the budget is spent.
 constexpr double kWantedError = 0.01;
 constexpr int kMostRounds = 200;
+// Fewer can all fall within one calm or busy spell of the machine, and agree by chance.
+constexpr std::size_t kFewestToSettle = 20;
 
 double seconds_since(std::chrono::steady_clock::time_point start) {
   return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
@@ -35,7 +37,7 @@ struct Entry {
   bool is_settled() const {
     if (failed || !contender->row.is_judged()) return true;
     const Measurement calm = undisturbed(measurement, usual_contention(measurement) + kDisturbance);
-    if (calm.seconds.size() < kFewestRounds) return false;
+    if (calm.seconds.size() < kFewestToSettle) return false;
     const double variance = typical(ratios(calm.seconds, calm.pace)).variance;
     return variance <= kWantedError * kWantedError;
   }

@@ -47,6 +47,17 @@ std::vector<Figures> figures_of(const Dossier& dossier) {
     }
   }
 
+  std::map<std::string, const Measurement*> tuned;
+  for (const Measurement& m : report.measurements) {
+    if (m.row.contender == "tuned") tuned.emplace(m.row.work(), &m);
+  }
+  // A candidate was timed in another process, where only `tuned` took turns with it.
+  const auto comparable_time = [&](const Measurement& m) {
+    const Measurement* here = tuned[m.row.work()];
+    if (here == nullptr || m.anchor_seconds.empty()) return typical(m.seconds);
+    return typical(m.seconds) / (typical(m.anchor_seconds) / typical(here->seconds));
+  };
+
   std::vector<Figures> all;
   for (const Measurement& m : report.measurements) {
     Figures& figures =
@@ -56,7 +67,7 @@ std::vector<Figures> figures_of(const Dossier& dossier) {
     const Measurement* yardstick = yardsticks[m.row.work()];
     if (yardstick == nullptr || yardstick == &m) continue;
     figures.yardstick = yardstick->row.contender;
-    figures.speedup = figure_of(typical(yardstick->seconds) / typical(m.seconds),
+    figures.speedup = figure_of(typical(yardstick->seconds) / comparable_time(m),
                                 has_spread(m) && has_spread(*yardstick));
   }
   return all;

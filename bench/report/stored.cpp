@@ -73,6 +73,9 @@ Measurement read_measurement(const Field& in) {
   measurement.host_peak_bytes = peak - measurement.device_peak_bytes;
   if (const auto shares = in.find("contention")) measurement.contention = shares->all_at_least(0);
   if (const auto pace = in.find("pace")) measurement.pace = pace->all_positive();
+  if (const auto anchor = in.find("anchor_seconds")) {
+    measurement.anchor_seconds = anchor->all_positive();
+  }
   if (const auto counters = in.find("counters")) {
     if (!counters->json().is_object()) counters->refuse("must be an object");
     for (const auto& [name, value] : counters->json().items()) {

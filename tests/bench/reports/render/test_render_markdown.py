@@ -93,6 +93,15 @@ def test_a_huge_report_fits_in_a_comment_and_says_what_is_left_out(markdown, mak
     assert text.endswith("</details>\n")
 
 
+def test_a_candidates_speed_up_allows_for_the_speed_of_its_own_process(markdown, make):
+    report = make.timed({"a": 1})
+    twice_as_slow = make.measurement(ms=2)["seconds"]
+    report["measurements"].append(
+        make.measurement("a", "candidate:f", ms=4, anchor_seconds=twice_as_slow)
+    )
+    assert re.search(r"a/candidate:f` \| 2\.00", markdown(report))
+
+
 def test_a_step_names_its_commit_and_a_slower_machine_is_no_step(markdown, make):
     text = markdown(
         make.timed({"a": 1, "b": 1}, commit="c1"),
