@@ -46,9 +46,9 @@ def _trl(name: str, module: Any, logits: Tensor, *args: Any, **keywords: Any) ->
 
 def _top_p_warper(module: Any, logits: Tensor, topp: float = 0.9) -> Tensor:
     """It takes logarithms and leaves the renormalising to its caller, so both are timed."""
-    return (
-        module.TopPLogitsWarper(topp)(None, logits.flatten(0, -2).log()).softmax(-1).view_as(logits)
-    )
+    rows, warper = logits.flatten(0, -2), module.TopPLogitsWarper(topp)
+    warper.top_p = topp / rows.detach().sum(-1, keepdim=True)  # Its own is a share of the total.
+    return warper(None, rows.log()).softmax(-1).view_as(logits)
 
 
 def _top_p_renorm(module: Any, logits: Tensor, topp: float = 0.9) -> Tensor:

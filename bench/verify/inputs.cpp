@@ -152,7 +152,8 @@ Outcome run_poisoned(const Worker& worker, const Task& task, const Contender& co
 Observation with_leeway(const Task& task, const Contender& contender, const Inputs& inputs,
                         const py::object& result) {
   const py::object leeway = task.spec.attr("leeway");
-  if (leeway.is_none() || !is_candidate(contender)) return observe(result);
+  const bool is_outsider = is_candidate(contender) || contender.row.contender.starts_with("peer");
+  if (leeway.is_none() || !is_outsider) return observe(result);
   try {
     return observe(inputs.apply(import("functools").attr("partial")(leeway, result)));
   } catch (const py::error_already_set&) {

@@ -59,7 +59,7 @@ struct Outcome {
 Outcome run_poisoned(const Worker& worker, const Task& task, const Contender& contender,
                      const Inputs& inputs);
 
-// A result as it is judged: a candidate's is first given the case's leeway.
+// A result as it is judged: a candidate's or a peer's is first given the case's leeway.
 Observation with_leeway(const Task& task, const Contender& contender, const Inputs& inputs,
                         const py::object& result);
 
