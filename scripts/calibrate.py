@@ -37,7 +37,7 @@ def calibrate(options: argparse.Namespace) -> dict[str, Any]:
     options.folder.mkdir(parents=True, exist_ok=True)
     trials = []
     for trial in schedule({kind: getattr(options, kind) for kind in KINDS}):
-        baseline = options.folder / f"baseline-{trial.baseline}.json"
+        baseline = options.folder / f"same-{trial.baseline}.json"
         report = options.folder / f"{trial.name}.json"
         measure(baseline, arguments, "same", options.utility)
         measure(report, arguments, trial.kind, options.utility)

@@ -12,6 +12,8 @@ namespace {
 
 // Contenders stray this far from the pace between runs of one build.
 constexpr double kSlightest = 0.04;
+// An exponent with a larger standard error says less than assuming 1 does.
+constexpr double kVaguest = 0.5;
 
 // A pair's undisturbed rounds.
 struct Rounds {
@@ -32,8 +34,19 @@ struct Rounds {
 
   Estimate change(bool paced) const {
     if (!paced) return typical(after.seconds) / typical(before.seconds);
-    return typical(ratios(after.seconds, after.pace)) /
-           typical(ratios(before.seconds, before.pace));
+    // Some code suffers more from a busy machine than the pace does. The rounds show how much, but
+    // only for paces like their own.
+    Response fit = response({before.seconds, before.pace}, {after.seconds, after.pace});
+    const double shift = (typical(after.pace) / typical(before.pace)).log;
+    if (std::abs(shift) > 2 * fit.cause_spread || fit.variance > kVaguest * kVaguest) fit = {};
+    const auto corrected = [&](const Measurement& m) {
+      std::vector<double> slowness = m.pace;
+      for (double& pace : slowness) pace = std::pow(pace / before.pace[0], fit.exponent);
+      return typical(ratios(m.seconds, slowness));
+    };
+    Estimate ratio = corrected(after) / corrected(before);
+    ratio.variance += fit.variance * shift * shift;
+    return ratio;
   }
 
   std::optional<Estimate> floor_change(bool paced) const {

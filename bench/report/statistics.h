@@ -31,6 +31,21 @@ struct Estimate {
 // one before. One value has an infinite error.
 Estimate typical(const std::vector<double>& values);
 
+// How values follow a cause: they grow as its power `exponent`.
+struct Response {
+  double exponent = 1;
+  double variance = 0;      // Of the exponent's error.
+  double cause_spread = 0;  // The standard deviation of the cause's logarithm.
+};
+
+struct Series {
+  const std::vector<double>& values;
+  const std::vector<double>& causes;
+};
+
+// Least squares on the changes within each series, so that a step between them does not count.
+Response response(Series first, Series second);
+
 // The ratio of two independent estimates, with Welch's degrees of freedom.
 Estimate operator/(const Estimate& numerator, const Estimate& denominator);
 

@@ -29,14 +29,15 @@ class Trial:
 
     @property
     def name(self) -> str:
-        return f"{self.kind}-{self.number}"
+        """A clean run is the next one's baseline."""
+        return f"same-{self.baseline + 1}" if self.kind == "same" else f"{self.kind}-{self.number}"
 
 
 def schedule(counts: dict[str, int]) -> list[Trial]:
-    """Spreads each kind evenly in time. No run is in two trials of one kind."""
+    """Spreads each kind evenly in time. Trials of one kind have different baselines."""
     baselines = max(counts.values())
     trials = [Trial(kind, i, i * baselines // n) for kind, n in counts.items() for i in range(n)]
-    return sorted(trials, key=lambda trial: trial.baseline)
+    return sorted(trials, key=lambda trial: (trial.baseline, trial.kind == "same"))
 
 
 @contextmanager

@@ -18,7 +18,7 @@ def trials(monkeypatch):
     return trials
 
 
-def test_trials_of_one_kind_share_no_run(trials):
+def test_trials_of_one_kind_share_no_baseline(trials):
     planned = trials.schedule({"same": 40, "slow": 20, "copy": 0, "neighbour": 7})
     assert Counter(trial.kind for trial in planned) == {"same": 40, "slow": 20, "neighbour": 7}
     assert len({(trial.kind, trial.baseline) for trial in planned}) == 67

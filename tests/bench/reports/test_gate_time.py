@@ -173,13 +173,18 @@ def test_noise_over_many_rows_is_no_regression_and_hides_none(gate, make):
     ]
 
 
+@pytest.mark.parametrize("power", [0, 1, 2])
 @pytest.mark.parametrize(("code", "verdict"), [(1.0, "unchanged"), (1.15, "regressed")])
-def test_the_pace_takes_out_a_machine_that_changes_from_round_to_round(gate, make, code, verdict):
+def test_the_pace_takes_out_a_machine_that_changes_from_round_to_round(
+    gate, make, code, verdict, power
+):
     generator = random.Random(2)
 
     def paced(machine, ms):
         pace = rounds(generator, machine, 0.3)
-        seconds = [p * r * 1000 for p, r in zip(pace, rounds(generator, ms, 0.01), strict=True)]
+        seconds = [
+            (p * 1000) ** power * r for p, r in zip(pace, rounds(generator, ms, 0.01), strict=True)
+        ]
         row = make.measurement(seconds=seconds, pace=pace, floor_seconds=None)
         return make.report([make.check()], [row])
 
