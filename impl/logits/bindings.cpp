@@ -18,6 +18,7 @@ py::tuple dtensor_stats(const py::object& logits, const py::object& labels, doub
   auto shape = logits.attr("shape").cast<std::vector<int64_t>>();
   TORCH_CHECK(!shape.empty(), "needs logits of one dimension or more, got a scalar");
   VocabularyShard shard{logits.attr("to_local")().cast<at::Tensor>(), 0, shape.back()};
+  shard.owner = logits.cast<at::Tensor>();
   shape.pop_back();
 
   py::list of_rows, whole;

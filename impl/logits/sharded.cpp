@@ -27,6 +27,7 @@ struct ShardedStats : torch::autograd::Function<ShardedStats> {
     context->saved_data["first"] = shard.first;
     context->saved_data["vocabulary"] = shard.vocabulary;
     context->saved_data["settings"] = request.settings();
+    if (request.inplace_backward) context->saved_data["owner"] = shard.owner;
     context->set_materialize_grads(false);
     if (!request.labels.defined()) return {stats.entropy};
     return {stats.entropy, stats.logprobs};
@@ -36,8 +37,11 @@ struct ShardedStats : torch::autograd::Function<ShardedStats> {
     logits::refuse_second_derivative(kName);
     const variable_list saved = context->get_saved_variables();
     auto& data = context->saved_data;
-    const RowsInParts rows(Request::from(data["settings"], Tensor(), saved[1]),
-                           data["vocabulary"].toInt());
+    const Request request = Request::from(data["settings"], Tensor(), saved[1]);
+    if (request.inplace_backward && data["owner"].toTensor().defined()) {
+      data["owner"].toTensor().unsafeGetTensorImpl()->bump_version();
+    }
+    const RowsInParts rows(request, data["vocabulary"].toInt());
     const logits::Stats seeds{grads.size() > 1 ? grads[1] : Tensor(), grads[0]};
     return {rows.differentiate(saved[0], data["first"].toInt(), seeds, saved[2]), Tensor(),
             Tensor()};

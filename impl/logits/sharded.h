@@ -14,6 +14,7 @@ struct VocabularyShard {
   int64_t first = 0;
   int64_t vocabulary = 0;
   Group group;
+  at::Tensor owner;  // Optional: a wrapper of these logits, whose version changes with theirs.
 };
 
 // token_stats of the whole rows, the same on every rank, with one collective of four values a row.

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <ATen/SavedTensorHooks.h>
 #include <ATen/core/Tensor.h>
 #include <ATen/core/ivalue.h>
 
@@ -26,7 +27,11 @@ struct Request {
 
   // What a backward pass needs besides the tensors, in a form that autograd can save.
   using Settings = std::tuple<at::ScalarType, double, std::optional<int64_t>, bool>;
-  c10::IValue settings() const { return Settings{dtype, scale, ignore_index, inplace_backward}; }
+  c10::IValue settings() const {
+    // Under such hooks autograd checks no version, and would miss that the logits were overwritten.
+    const bool hooked = at::SavedTensorDefaultHooks::get_hooks().has_value();
+    return Settings{dtype, scale, ignore_index, inplace_backward && !hooked};
+  }
 
   static Request from(const c10::IValue& settings, at::Tensor logits, at::Tensor labels) {
     Request request{std::move(logits), std::move(labels)};

@@ -4,6 +4,7 @@ import math
 
 import pytest
 import torch
+import torch.distributed as dist
 from torch.nn.functional import linear
 from torch.testing import assert_close
 
@@ -51,6 +52,31 @@ def test_overwritten_logits_are_refused_by_whatever_else_saved_them(device):
     entropy_from_logits(logits, inplace_backward=True).sum().backward(retain_graph=True)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         squares.backward()
+
+
+def test_so_is_an_overwritten_dtensor(tmp_path):
+    from torch.distributed.tensor import Shard, distribute_tensor
+
+    dist.init_process_group("gloo", f"file://{tmp_path}/store", rank=0, world_size=1)
+    try:
+        mesh = dist.init_device_mesh("cpu", (1,))
+        logits = distribute_tensor(torch.randn(2, 9), mesh, [Shard(1)]).requires_grad_() * 2
+        loss = logits.square().sum() + entropy_from_logits(logits, inplace_backward=True).sum()
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            loss.backward()
+    finally:
+        dist.destroy_process_group()
+
+
+def test_nothing_is_overwritten_where_autograd_could_not_tell():
+    def gradient(leaf, **keywords):
+        logits = leaf * 2
+        loss = logits.square().sum() + entropy_from_logits(logits, **keywords).sum()
+        return torch.autograd.grad(loss, leaf)
+
+    leaf = torch.randn(2, 9, requires_grad=True)
+    with torch.autograd.graph.save_on_cpu():
+        assert_close(gradient(leaf, inplace_backward=True), gradient(leaf))
 
 
 @pytest.mark.parametrize("compiled", [False, True])
