@@ -44,6 +44,7 @@ Sample = Callable[[Context], tuple[Tensor, Tensor]]
 ROUNDS_TERMS = "the original rounds every log-prob and probability to 16 bits before it sums them"
 _ZERO_TIMES_INF = Divergence("the original computes 0 * -inf, which is NaN, for a masked token")
 _ROUNDS_NORMALISER = Divergence("the original rounds a large log-sum-exp to 16 bits")
+_CANCELS = Divergence("the original subtracts a log-sum-exp that has no digits left at -1e9")
 _CLAMP_OVERFLOWS = Divergence(
     "the original clamps -inf to the lowest float, which overflows in the gradient and gives NaN"
 )
@@ -217,6 +218,8 @@ def _value_cases(subject: _Subject) -> Iterator[Case]:
         rounds = subject is _CATEGORICAL and dtype.itemsize == 2
         yield from _declare(shifted, _ROUNDS_NORMALISER if rounds else None)
     yield from subject.both("masked with -1e9", F32, _masked(F32, -1e9))
+    padding = subject.forward("a row of only -1e9", F32, _literal([[1, 2, 3], [-1e9] * 3]))
+    yield replace(padding, golden=False, divergence=_CANCELS if subject is _CATEGORICAL else None)
     yield subject.forward("masked with the lowest float", F32, _masked(F32, torch.finfo(F32).min))
 
     masked = [
@@ -258,6 +261,7 @@ def _sequence_cases(subject: _Subject) -> Iterator[Case]:
 
     yield from sequences.cases(partial(at, subject.forward), subject.exact, logits, 12)
     yield sequences.many_sizes(partial(at, subject.backward), subject.exact, "many sizes, backward")
+    yield sequences.another_call_first(at(subject.backward, (3, 97)))
 
 
 def _large_model_cases(subject: _Subject) -> Iterator[Case]:

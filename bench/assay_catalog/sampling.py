@@ -231,7 +231,8 @@ def _sequence_cases() -> Iterator[Case]:
     def at(shape: Shape) -> Case:
         return _forward("", F32, _peaked(shape), topp=0.45)
 
-    return sequences.cases(at, exact.top_p_logits, lambda logits: logits, 0.375)
+    yield from sequences.cases(at, exact.top_p_logits, lambda logits: logits, 0.375)
+    yield sequences.another_call_first(_backward("", F32, _peaked((3, 97)), topp=0.45))
 
 
 def _fault_cases() -> Iterator[Case]:

@@ -95,6 +95,25 @@ def one_element_changed(case: Case, exact: Function, pick: Function, value: floa
     return replace(case, name="one element changed", drive=drive, exact=right, golden=False)
 
 
+def another_call_first(case: Case) -> Case:
+    """For a kernel that keeps what its backward pass needs where the next call overwrites it."""
+
+    def other(argument: Any) -> Any:
+        if not isinstance(argument, Tensor):
+            return argument
+        return argument.detach().roll(1, 0).requires_grad_(argument.requires_grad)
+
+    def drive(utility: Function, *args: Any, **kwargs: Any) -> Any:
+        def twice(*args: Any, **kwargs: Any) -> Any:
+            result = utility(*args, **kwargs)
+            utility(*map(other, args), **kwargs)
+            return result
+
+        return case.drive(twice, *args, **kwargs)
+
+    return replace(case, name="another call before the backward pass", drive=drive, golden=False)
+
+
 def cases(at: At, exact: Function, pick: Function, value: float) -> Iterator[Case]:
     """All of them. `value` must stand out among the others, so that it changes the result."""
     yield many_sizes(at, exact)

@@ -57,6 +57,10 @@ Report run_candidate(const Job& job, const Candidate& candidate, Nursery* nurser
              : passed > 0 ? "passes"
                           : "was not checked",
              passed, failed, skipped);
+  if (job.command == "run" && failed == 0 && passed > 0 && report.measurements.empty()) {
+    fmt::print(stderr, "{} was not timed: it took no workload; --dtype and --shape choose others\n",
+               printable(candidate.name));
+  }
   if (failed == 0) return report;
 
   report.measurements.clear();

@@ -152,6 +152,8 @@ def load(
     except InputError:
         raise
     except SystemExit as ending:
+        if isinstance(ending.code, str):
+            print(ending.code, file=sys.stderr, flush=True)
         os._exit(ending.code if isinstance(ending.code, int) else int(ending.code is not None))
     except MemoryError:
         raise
