@@ -20,6 +20,9 @@
 #include "assay/kernel/vectors-inl.h"
 #include "assay/logits/row_summary.h"
 
+// GCC at -O2 otherwise leaves some of these as a call for each vector, which costs 40% more time.
+#define ASSAY_VECTOR_LAMBDA HWY_ATTR __attribute__((always_inline))
+
 HWY_BEFORE_NAMESPACE();
 namespace assay::logits::HWY_NAMESPACE {
 
@@ -103,7 +106,7 @@ HWY_INLINE BlockSums sum_weights(const T* block, int64_t count, const Weigh& wei
   const WideTag<T> d;
   const int64_t step = step_length<T>();
   auto weights = hn::Zero(d);
-  auto weighted = hn::Zero(d);
+  auto even = hn::Zero(d), odd = hn::Zero(d);
   for (int64_t i = 0; i < count; i += step) {
     prefetch_ahead(block + i);
     WideVec<T> x0, x1, x2, x3;
@@ -112,12 +115,12 @@ HWY_INLINE BlockSums sum_weights(const T* block, int64_t count, const Weigh& wei
     const auto w0 = weigh(x0), w1 = weigh(x1), w2 = weigh(x2), w3 = weigh(x3);
     weights = hn::Add(weights, hn::Add(hn::Add(w0, w1), hn::Add(w2, w3)));
     if constexpr (kEntropy) {
-      weighted = hn::Add(
-          weighted, hn::MulAdd(w3, x3, hn::MulAdd(w2, x2, hn::MulAdd(w1, x1, hn::Mul(w0, x0)))));
+      even = hn::MulAdd(w2, x2, hn::MulAdd(w0, x0, even));
+      odd = hn::MulAdd(w3, x3, hn::MulAdd(w1, x1, odd));
     }
   }
   return {hn::GetLane(hn::SumOfLanes(d, weights)),
-          kEntropy ? hn::GetLane(hn::SumOfLanes(d, weighted)) : 0};
+          kEntropy ? hn::GetLane(hn::SumOfLanes(d, hn::Add(even, odd))) : 0};
 }
 
 // Sums any block. With kPeak it holds the maximum, one of which is left out.
@@ -125,7 +128,7 @@ template <bool kEntropy, bool kPeak, typename T>
 HWY_INLINE BlockSums sum_carefully(const T* block, int64_t count, const Weigher<T> weigher) {
   const WideTag<T> d;
   auto peaks = hn::Zero(d);
-  BlockSums sums = sum_weights<kEntropy>(block, count, [&](WideVec<T>& x) HWY_ATTR {
+  BlockSums sums = sum_weights<kEntropy>(block, count, [&](WideVec<T>& x) ASSAY_VECTOR_LAMBDA {
     x = weigher.distance(x);
     const auto weight = weigher.weight(x);
     if constexpr (!kPeak) return weight;
@@ -146,15 +149,17 @@ HWY_INLINE bool is_ordinary(Wide<T> min, const Weigher<T>& weigher) {
 }
 
 // One fused multiply-add gives a logit's exponent. It subtracts a rounded max * factor, so every
-// exponent is too high by the same `excess`, which is taken out of the sums afterwards.
+// exponent is too high by the same `excess`, which is taken out of the sums afterwards. Inlined
+// into its caller, the loop would keep its sums in memory.
 template <bool kEntropy, bool kCoarse, typename T>
-HWY_INLINE BlockSums sum_quickly(const T* block, int64_t count, const Weigher<T> weigher) {
+HWY_NOINLINE BlockSums sum_quickly(const T* block, int64_t count, const Weigher<T> weigher) {
   const WideTag<T> d;
   const Wide<T> top = weigher.max * weigher.factor;
-  const BlockSums sums = sum_weights<kEntropy>(block, count, [&](WideVec<T>& x) HWY_ATTR {
-    x = hn::MulSub(x, hn::Set(d, weigher.factor), hn::Set(d, top));
-    return exp2_unscaled<kCoarse>(d, x);
-  });
+  const BlockSums sums =
+      sum_weights<kEntropy>(block, count, [&](WideVec<T>& x) ASSAY_VECTOR_LAMBDA {
+        x = hn::MulSub(x, hn::Set(d, weigher.factor), hn::Set(d, top));
+        return exp2_unscaled<kCoarse>(d, x);
+      });
   const double excess = std::fma(weigher.max, weigher.factor, -top);
   // The excess is under a thousand epsilons, so the first-order term of 2^-excess is enough.
   constexpr double kLastTerm = exp2_polynomial<Wide<T>, kCoarse>().back();
@@ -218,7 +223,7 @@ void differentiate_segment(const T* logits, int64_t stride, int64_t length, doub
   const auto offset = hn::Set(d, static_cast<Real>(row.offset));
   const auto slope = hn::Set(d, static_cast<Real>(row.slope));
   const auto scales = hn::Set(d, static_cast<Real>(scale));
-  const auto gradient = [&](WideVec<T> x) HWY_ATTR {
+  const auto gradient = [&](WideVec<T> x) ASSAY_VECTOR_LAMBDA {
     const auto below = weigher.distance(x);
     return hn::Mul(weigher.weight(below), hn::MulAdd(slope, hn::Mul(below, scales), offset));
   };
