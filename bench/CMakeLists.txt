@@ -96,4 +96,4 @@ set_source_files_properties(worker/environment.cpp PROPERTIES COMPILE_DEFINITION
 set_target_properties(assay assay-worker PROPERTIES RUNTIME_OUTPUT_DIRECTORY "${ASSAY_PACKAGE}/bin")
 add_dependencies(assay assay-worker assay_python)
 assay_link_into("${ASSAY_SITE}" assay_catalog)
-assay_link_into("${ASSAY_PACKAGE}" ../golden)
+assay_link_into("${ASSAY_PACKAGE}" ../golden ../examples)

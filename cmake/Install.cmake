@@ -12,7 +12,7 @@ install(TARGETS assay assay-worker DESTINATION torch_assay/bin)
 install(DIRECTORY impl/python/torch_assay bench/assay_catalog bench/assay_launcher
                   reference/assay_reference DESTINATION . PATTERN __pycache__ EXCLUDE)
 install(DIRECTORY golden DESTINATION torch_assay)
-install(FILES examples/entropy.py examples/entropy_triton.py examples/entropy.cu
+install(FILES examples/entropy.py examples/entropy_triton.py examples/entropy.cu examples/ppo.py
         DESTINATION torch_assay/examples)
 install(FILES "${ASSAY_PACKAGE}/torch_version.txt" reports/report.schema.json
               reports/policy.schema.json reports/verdict.schema.json reports/default.policy.json

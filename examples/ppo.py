@@ -39,37 +39,54 @@ def resident(key: str) -> int:
     return next(int(line.split()[1]) << 10 for line in lines if line.startswith(key))
 
 
+def now() -> float:
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+    return time.perf_counter()
+
+
 class Meter:
-    """The time in each utility, and the peaks of the host's resident memory."""
+    """The time in each utility."""
 
     def __init__(self) -> None:
         self.seconds: dict[str, float] = defaultdict(float)
-        self.peak = self.utility_peak = 0
 
     @contextmanager
     def __call__(self, name: str) -> Iterator[None]:
         dist.barrier()  # Waiting for a slower rank is not a utility's time.
+        start = now()
+        yield
+        self.seconds[name] += now() - start
+
+
+class MemoryMeter(Meter):
+    """Also the peaks of the host's resident memory."""
+
+    peak = utility_peak = 0
+
+    @contextmanager
+    def __call__(self, name: str) -> Iterator[None]:
         self.peak = max(self.peak, resident("VmHWM"))
         Path("/proc/self/clear_refs").write_text("5")
-        before, start = resident("VmRSS"), self.now()
-        yield
-        self.seconds[name] += self.now() - start
+        before = resident("VmRSS")
+        with super().__call__(name):
+            yield
         if name != "load":
             self.utility_peak = max(self.utility_peak, resident("VmHWM") - before)
 
-    @staticmethod
-    def now() -> float:
-        if torch.cuda.is_available():
-            torch.cuda.synchronize()
-        return time.perf_counter()
+
+def add_adapters(model: Any) -> Any:
+    torch.manual_seed(0)
+    lora = LoraConfig(r=16, target_modules=["c_attn", "c_fc"], fan_in_fan_out=True)
+    return inject_adapter_in_model(lora, model)
 
 
 class Trainer:
-    def __init__(self, utilities: Any, folder: str) -> None:
-        self.use, self.meter = utilities, Meter()
+    def __init__(self, utilities: Any, folder: str, device: str, meter: Meter) -> None:
+        self.use, self.meter = utilities, meter
         for name in FILE_OF:
             getattr(utilities, name)  # An original's file is imported on first use: not in a step.
-        self.accelerator = Accelerator(cpu=not torch.cuda.is_available())
+        self.accelerator = Accelerator(cpu=device == "cpu")
         self.device = self.accelerator.device
         self.model = self.load(folder)
         self.adapted = [m for m in self.model.modules() if isinstance(m, LoraLayer)]
@@ -88,9 +105,7 @@ class Trainer:
             self.use.WeightLoader.load(model, folder, self.device.type)
 
         # Adapters rename the weights, so they come after loading, and are sharded by themselves.
-        torch.manual_seed(0)
-        lora = LoraConfig(r=16, target_modules=["c_attn", "c_fc"], fan_in_fan_out=True)
-        for layer in inject_adapter_in_model(lora, model).modules():
+        for layer in add_adapters(model).modules():
             if isinstance(layer, LoraLayer):
                 for half in (layer.lora_A["default"], layer.lora_B["default"]):
                     fully_shard(half, mesh=mesh, reshard_after_forward=False)
@@ -112,7 +127,8 @@ class Trainer:
     @torch.no_grad()
     def roll_out(self, followed: Tensor | None) -> tuple[Tensor, Tensor]:
         """Tokens, and the responses' log-probs. Given tokens, it still samples, for the time."""
-        tokens = torch.randint(self.model.config.vocab_size, (BATCH, PROMPT)).to(self.device)
+        prompts = torch.randint(self.model.config.vocab_size, (BATCH, PROMPT))
+        tokens = (prompts if followed is None else followed[:, :PROMPT]).to(self.device)
         fresh, cache, logprobs = tokens, None, []
         with self.merged():
             for position in range(PROMPT, PROMPT + RESPONSE):
@@ -160,11 +176,14 @@ class Trainer:
         return {"loss": loss.item(), "norm": norm, "reward": reward, "tokens": tokens.tolist()}
 
 
-def train(trainer: Trainer, count: int, followed: list[Any] | None) -> dict[str, Any]:
-    rank, meter = dist.get_rank(), trainer.meter
+def train(
+    utilities: Any, folder: str, device: str, count: int, followed: list[Any] | None
+) -> dict[str, Any]:
+    rank, meter = dist.get_rank(), MemoryMeter()
+    trainer = Trainer(utilities, folder, device, meter)
     torch.manual_seed(1 + rank)
     loading = meter.seconds.pop("load")
-    steps, start = [], meter.now()
+    steps, start = [], now()
     for i in range(count):
         steps.append(
             trainer.step(torch.tensor(followed[rank]["steps"][i]["tokens"]) if followed else None)
@@ -175,7 +194,7 @@ def train(trainer: Trainer, count: int, followed: list[Any] | None) -> dict[str,
             )
     return {
         "load_seconds": loading,
-        "seconds_a_step": (meter.now() - start) / count,
+        "seconds_a_step": (now() - start) / count,
         "utility_seconds_a_step": {name: total / count for name, total in meter.seconds.items()},
         "peak_bytes": max(meter.peak, resident("VmHWM")),
         "utility_peak_bytes": meter.utility_peak,
@@ -211,7 +230,8 @@ def main() -> int:
     if options.steps < 1 or (followed and len(followed[0]["steps"]) != options.steps):
         parser.error("--steps must be positive, and the same as in a run that is followed")
 
-    dist.init_process_group("nccl" if torch.cuda.is_available() else "gloo")
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    dist.init_process_group("nccl" if device == "cuda" else "gloo")
     if followed and len(followed) != dist.get_world_size():
         parser.error(f"{options.follow} is from {len(followed)} ranks")
     folder = options.model
@@ -221,9 +241,8 @@ def main() -> int:
     if options.originals:
         utilities = Originals(options.originals)
         utilities.WeightLoader = without_pinning(utilities.WeightLoader)
-    trainer = Trainer(utilities, folder)
     ranks: list[Any] = [None] * dist.get_world_size()
-    dist.all_gather_object(ranks, train(trainer, options.steps, followed))
+    dist.all_gather_object(ranks, train(utilities, folder, device, options.steps, followed))
     first = dist.get_rank() == 0
     dist.destroy_process_group()
     if not first:

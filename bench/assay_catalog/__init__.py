@@ -1,7 +1,31 @@
 """The catalog: one record for each utility, in a module for each family."""
 
-from . import accelerator, grads, hidden, loading, logits, lora, modules, sampling, stats, training
+from . import (
+    accelerator,
+    grads,
+    hidden,
+    loading,
+    logits,
+    lora,
+    modules,
+    ppo,
+    sampling,
+    stats,
+    training,
+)
 
-_FAMILIES = (logits, hidden, sampling, stats, grads, lora, loading, modules, accelerator, training)
+_FAMILIES = (
+    logits,
+    hidden,
+    sampling,
+    stats,
+    grads,
+    lora,
+    loading,
+    modules,
+    accelerator,
+    training,
+    ppo,
+)
 
 RECORDS = [record for family in _FAMILIES for record in family.RECORDS]

@@ -35,7 +35,9 @@ def _line(record: dict[str, Any]) -> str:
 
 
 def page() -> str:
-    return _HEAD + "".join(_line(describe(record)) for record in RECORDS)
+    return _HEAD + "".join(
+        _line(describe(record)) for record in RECORDS if record.family != "examples"
+    )
 
 
 if __name__ == "__main__":

@@ -27,6 +27,16 @@ def test_the_whole_catalog_passes_beside_the_live_originals(assay, originals, ra
     assert run.statuses(contender="original") >= {"pass", "diverges"}
 
 
+def test_a_training_step_is_checked_and_timed_both_ways(assay, originals):
+    options = ["--ranks=2", "--device=cpu", "--rounds=1", f"--originals={originals}"]
+    run = assay("run", "ppo_step", *options)
+    assert run.code == 0
+    for contender in ("tuned", "original"):
+        assert run.statuses(contender=contender, device="cpu") == {"pass"}
+        (row,) = run.measurements(contender=contender)
+        assert row["counters"]["utility_seconds"] > 0
+
+
 @pytest.fixture(scope="module")
 def pids(tmp_path_factory):
     return tmp_path_factory.mktemp("pids")

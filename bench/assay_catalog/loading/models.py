@@ -96,21 +96,33 @@ def empty_from_config(config: Any, tie: bool = True) -> Any:
     return model
 
 
+def save_random(
+    config: Any,
+    draws: Context,
+    folder: Path,
+    split: bool = False,
+    dtype: Any = torch.float32,
+    bare: bool = False,
+) -> None:
+    """A model as `save_pretrained` writes it. A bare one has no head, and no prefix in its keys."""
+    model = from_config(config)
+    for parameter in model.parameters():
+        mean = 1.0 if parameter.dim() == 1 else 0.0
+        parameter.data.copy_(draws.normal(parameter.shape, std=0.2, mean=mean, shared=True))
+    model = model.base_model if bare else model
+    # Under a process group, transformers otherwise writes on rank 0 only, and waits for it.
+    with mock.patch("torch.distributed.is_initialized", return_value=False):
+        model.to(dtype).save_pretrained(folder, max_shard_size="6KB" if split else "1GB")
+
+
 def saved(
     context: Context, kind: str, tied: bool = False, split: bool = False, dtype: Any = torch.float32
 ) -> Path:
-    """A small model as `save_pretrained` writes it. GPT-2 is saved bare, as it is on the Hub."""
     name = f"{kind} {tied} {split} {dtype}"
 
     def write(folder: Path) -> None:
         draws = replace(context, key=name, variant=0, draws=0)
-        model = from_config(small_config(kind, tied))
-        for parameter in model.parameters():
-            mean = 1.0 if parameter.dim() == 1 else 0.0
-            parameter.data.copy_(draws.normal(parameter.shape, std=0.2, mean=mean, shared=True))
-        model = model.base_model if kind == "gpt2" else model
-        # Under a process group, transformers otherwise writes on rank 0 only, and waits for it.
-        with mock.patch("torch.distributed.is_initialized", return_value=False):
-            model.to(dtype).save_pretrained(folder, max_shard_size="6KB" if split else "1GB")
+        # GPT-2 is bare on the Hub.
+        save_random(small_config(kind, tied), draws, folder, split, dtype, bare=kind == "gpt2")
 
     return written(context, name, write)

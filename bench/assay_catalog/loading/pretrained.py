@@ -115,7 +115,7 @@ def cases() -> Iterator[Case]:
 
 
 @cache
-def _download(name: str) -> Path:
+def download(name: str) -> Path:
     """Fetches only the config and one format of weights."""
     from huggingface_hub import snapshot_download
 
@@ -136,7 +136,7 @@ def _download(name: str) -> Path:
 
 
 def on_model(name: str) -> list[Case]:
-    transformers, folder = models.transformers(), _download(name)
+    transformers, folder = models.transformers(), download(name)
     try:
         transformers.MODEL_FOR_CAUSAL_LM_MAPPING[
             type(transformers.AutoConfig.from_pretrained(folder))
