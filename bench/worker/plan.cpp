@@ -123,10 +123,12 @@ class Planner {
     const py::object additions = task.spec.attr("additions");
     const bool workload = py::hasattr(task.spec, "peers");
     if (originals_ && py::len(additions) == 0 && !task.original_is_fatal_on(device_.type())) {
-      const py::object original = bind(task.record, originals_, true);
-      add("original", original);
-      if (workload && (job_.compiled || (job_.peers && kernels)))
-        add("compiled", import("torch").attr("compile")(original));
+      add("original", bind(task.record, originals_, true));
+      if (workload && (job_.compiled || (job_.peers && kernels))) {
+        const py::object compiled = import("assay_catalog.compiled");
+        const py::object unchunked = compiled.attr("Unchunked")(originals_);
+        add("compiled", compiled.attr("compile_each_shape")(bind(task.record, unchunked, true)));
+      }
     }
     if (workload) {
       for (const auto& [name, peer] : py::dict(task.spec.attr("peers"))) {
