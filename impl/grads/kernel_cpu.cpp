@@ -109,22 +109,36 @@ double sum_squares(T* data, size_t length) {
   return sum;
 }
 
+// In registers: through a buffer, a whole vector's load would wait for the stores of its halves.
+HWY_INLINE WideVec<float> times(WideVec<float> values, Doubles factors) {
+  const auto half = [&](hn::Vec<decltype(kFloats)> part) HWY_ATTR {
+    return hn::DemoteTo(kFloats, hn::Mul(hn::PromoteTo(kDoubles, part), factors));
+  };
+#if HWY_TARGET == HWY_SCALAR
+  return half(values);
+#else
+  return hn::Combine(WideTag<float>(), half(hn::UpperHalf(kFloats, values)),
+                     half(hn::LowerHalf(kFloats, values)));
+#endif
+}
+
 template <typename T>
 void multiply(T* data, size_t length, double factor) {
   const size_t lanes = hn::Lanes(kDoubles), step = kVectors * lanes;
   const Doubles factors = hn::Set(kDoubles, factor);
   const size_t steps = length / (kStreams * step) * kStreams;
   for (size_t index = 0; index < steps; ++index) {
-    const size_t i = step_start(index, steps, step);
-    HWY_ALIGN Wide<T> buffer[kLongestStep];
-    Wide<T>* wide = widen_step(data + i, step, buffer);
-#pragma GCC unroll 8
-    for (size_t j = 0; j < step; j += lanes) store(hn::Mul(load(wide + j), factors), wide + j);
+    T* at = data + step_start(index, steps, step);
     if constexpr (sizeof(T) == 2) {
-      const WideTag<T> d;
-      for (size_t j = 0; j < step; j += 2 * hn::Lanes(d)) {
-        store_pair(hn::LoadU(d, wide + j), hn::LoadU(d, wide + j + hn::Lanes(d)), data + i + j);
+#pragma GCC unroll 4
+      for (size_t j = 0; j < step; j += 2 * hn::Lanes(WideTag<T>())) {
+        WideVec<T> a, b;
+        load_pair(at + j, a, b);
+        store_pair(times(a, factors), times(b, factors), at + j);
       }
+    } else {
+#pragma GCC unroll 8
+      for (size_t j = 0; j < step; j += lanes) store(hn::Mul(load(at + j), factors), at + j);
     }
   }
   for (size_t i = steps * step; i < length; ++i)
