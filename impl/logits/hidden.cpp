@@ -25,7 +25,7 @@ using Three = std::tuple<Tensor, Tensor, Tensor>;
 constexpr const char* kName = "token_stats_from_hidden";
 
 // The logits of all rows, some columns at a time. Parts of the vocabulary, and not of the rows, so
-// that the weight is read once and each element of its gradient is written once.
+// that the weight is read once and each part of its gradient is finished at once.
 class Projection {
  public:
   Projection(Tensor hidden, Tensor weight, const MaybeTensor& bias)
@@ -95,6 +95,18 @@ Three allocate_gradients(const Tensor& hidden, const Tensor& weight, const Maybe
           make(wanted[2], weight.sym_sizes().slice(0, 1))};
 }
 
+// out = grad' hidden. A CPU's product adds up hundreds of rows one by one, and after a label's
+// large term each addition is rounded at that size. In float32, shorter runs halve that error.
+void sum_over_rows(Tensor out, const Tensor& grad, const Tensor& hidden) {
+  constexpr int64_t kRun = 128;
+  const int64_t rows = hidden.size(0);
+  const int64_t run = out.is_cpu() && out.scalar_type() == at::kFloat ? kRun : rows;
+  at::mm_out(out, grad.slice(0, 0, run).t(), hidden.slice(0, 0, run));
+  for (int64_t row = run; row < rows; row += run) {
+    out.addmm_(grad.slice(0, row, row + run).t(), hidden.slice(0, row, row + run));
+  }
+}
+
 Three run_backward(const Tensor& hidden, const Tensor& weight, const MaybeTensor& bias,
                    const Tensor& labels, const Tensor& summaries, const MaybeTensor& grad_logprobs,
                    const MaybeTensor& grad_entropy, at::ScalarType dtype, double scale,
@@ -115,8 +127,7 @@ Three run_backward(const Tensor& hidden, const Tensor& weight, const MaybeTensor
     const Tensor grad = rows.differentiate(part, first, seeds, summaries);
     const auto own = [&](const Tensor& whole) { return whole.narrow(0, first, part.size(1)); };
     if (wanted[0]) narrow ? sum.add_(grad.mm(own(weight))) : sum.addmm_(grad, own(weight));
-    if (Tensor out = wanted[1] ? own(grad_weight) : Tensor(); out.defined())
-      at::mm_out(out, grad.t(), hidden);
+    if (wanted[1]) sum_over_rows(own(grad_weight), grad, hidden);
     if (wanted[2]) own(grad_bias).copy_(grad.sum(0));
   });
   if (narrow) grad_hidden.copy_(sum);
