@@ -9,6 +9,7 @@
 
 #include <hwy/highway.h>
 
+#include <algorithm>
 #include <array>
 #include <limits>
 #include <numbers>
@@ -67,8 +68,56 @@ HWY_INLINE hn::Vec<D> exp2_of_product(D d, hn::Vec<D> x, hn::Vec<D> factor) {
                  hn::BitCast(d, hn::ShiftLeft<kMantissaBits<Real>>(hn::BitCast(du, rounded))));
 }
 
-// 2^x over the polynomial's last coefficient, for x from kLowestExponent up to about 0. Multipliers
-// are the bottleneck, and this needs half as many; a caller that sums corrects the sum once.
+// exp2_unscaled(x) is 2^x over kExp2Unit, for x from kLowestExponent up to about 0. Its polynomial
+// leads with 1, which saves a multiplication; a caller that sums corrects the sum once.
+#if HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX3
+
+// AVX-512 takes the floor off in one instruction and puts it back in another, so the polynomial is
+// moved to [0, 1].
+template <typename Real, bool kCoarse>
+constexpr auto exp2_polynomial_from_floor() {
+  constexpr auto kCentred = exp2_polynomial<Real, kCoarse>();
+  std::array<double, kCentred.size()> terms{};
+  std::ranges::copy(kCentred, terms.begin());
+  for (size_t done = 0; done + 1 < terms.size(); ++done) {
+    for (size_t k = terms.size() - 1; k > done; --k) terms[k - 1] -= terms[k] / 2;
+  }
+  return terms;
+}
+
+template <typename Real, bool kCoarse>
+constexpr double kExp2Unit = exp2_polynomial<Real, kCoarse>().back() * std::numbers::sqrt2;
+
+template <bool kCoarse, class D>
+HWY_INLINE hn::Vec<D> exp2_unscaled(D d, hn::Vec<D> x) {
+  using Real = hn::TFromD<D>;
+  constexpr auto kTerms = exp2_polynomial_from_floor<Real, kCoarse>();
+  constexpr int kDegree = static_cast<int>(kTerms.size()) - 1;
+  constexpr int kDown = _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC;
+  hn::Vec<D> fraction;
+  if constexpr (std::is_same_v<Real, float>) {
+    fraction.raw = _mm512_reduce_ps(x.raw, kDown);
+  } else {
+    fraction.raw = _mm512_reduce_pd(x.raw, kDown);
+  }
+  auto power =
+      hn::Add(fraction, hn::Set(d, static_cast<Real>(kTerms[kDegree - 1] / kTerms.back())));
+#pragma GCC unroll 16
+  for (int k = kDegree - 2; k >= 0; --k) {
+    power = hn::MulAdd(power, fraction, hn::Set(d, static_cast<Real>(kTerms[k] / kTerms.back())));
+  }
+  if constexpr (std::is_same_v<Real, float>) {
+    return {_mm512_scalef_ps(power.raw, x.raw)};
+  } else {
+    return {_mm512_scalef_pd(power.raw, x.raw)};
+  }
+}
+
+#else
+
+template <typename Real, bool kCoarse>
+constexpr double kExp2Unit = exp2_polynomial<Real, kCoarse>().back();
+
 template <bool kCoarse, class D>
 HWY_INLINE hn::Vec<D> exp2_unscaled(D d, hn::Vec<D> x) {
   using Real = hn::TFromD<D>;
@@ -85,6 +134,8 @@ HWY_INLINE hn::Vec<D> exp2_unscaled(D d, hn::Vec<D> x) {
   const auto exponent = hn::ShiftLeft<kMantissaBits<Real>>(hn::BitCast(du, rounded));
   return hn::BitCast(d, hn::Add(hn::BitCast(du, power), exponent));
 }
+
+#endif
 
 }  // namespace assay::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();

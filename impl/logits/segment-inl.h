@@ -43,13 +43,28 @@ HWY_INLINE int64_t whole_steps(int64_t count) {
   return (count + step_length<T>() - 1) / step_length<T>() * step_length<T>();
 }
 
+// Where the step at `address` fetches from, 32 KiB ahead. Consecutive steps take turns among four
+// pages, because the hardware follows each page on its own and so keeps more reads in flight.
+HWY_INLINE uintptr_t among_four_pages(uintptr_t address, uintptr_t step_bytes) {
+  constexpr uintptr_t kPage = 4096, kWindow = 4 * kPage;
+  const uintptr_t turn = address % kWindow / step_bytes;
+  return (address / kWindow + 2) * kWindow + turn % 4 * kPage + turn / 4 * step_bytes;
+}
+
 // Memory would sit idle during the arithmetic, so each step fetches its share of a later block.
 template <typename T>
 HWY_INLINE void prefetch_ahead(const T* step) {
-  constexpr uintptr_t kDistance = 2048 * sizeof(T) + 1024;
-  for (uintptr_t byte = 0; byte < step_length<T>() * sizeof(T); byte += 64) {
-    hwy::Prefetch(
-        reinterpret_cast<const char*>(reinterpret_cast<uintptr_t>(step) + kDistance + byte));
+  constexpr uintptr_t kDistance = kBlock * sizeof(T) + 1024;
+  const auto address = reinterpret_cast<uintptr_t>(step);
+  const uintptr_t bytes = step_length<T>() * sizeof(T);
+#pragma GCC unroll 4
+  for (uintptr_t byte = 0; byte < bytes; byte += 64) {
+    hwy::Prefetch(reinterpret_cast<const char*>(address + kDistance + byte));
+    // With 512-bit vectors the arithmetic outruns that one stream. This one fills L2.
+    if constexpr (HWY_MAX_BYTES == 64) {
+      __builtin_prefetch(reinterpret_cast<const char*>(among_four_pages(address, bytes) + byte), 0,
+                         2);
+    }
   }
 }
 
@@ -162,8 +177,7 @@ HWY_NOINLINE BlockSums sum_quickly(const T* block, int64_t count, const Weigher<
       });
   const double excess = std::fma(weigher.max, weigher.factor, -top);
   // The excess is under a thousand epsilons, so the first-order term of 2^-excess is enough.
-  constexpr double kLastTerm = exp2_polynomial<Wide<T>, kCoarse>().back();
-  const double unit = kLastTerm * (1 - excess * std::numbers::ln2);
+  const double unit = kExp2Unit<Wide<T>, kCoarse> * (1 - excess * std::numbers::ln2);
   return {sums.rest * unit, (sums.weighted - excess * sums.rest) * unit * std::numbers::ln2};
 }
 
