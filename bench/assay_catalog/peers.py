@@ -11,7 +11,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from .record import DEVICES, Case, Function
+from .record import DEVICES, Case, Function, addition_names
 
 
 @dataclass(frozen=True)
@@ -106,7 +106,7 @@ def _entered(peer: Peer, case: Case, device: str) -> tuple[object, str]:
     if device not in peer.devices:
         return None, "the peer needs a GPU"
     if case.additions:
-        return None, f"the peer lacks {'=, '.join(case.additions)}="
+        return None, f"the peer lacks {addition_names(case.additions)}"
     if find_spec(package) is None:
         return None, f"{package} is not installed; see the `peers` extra"
 

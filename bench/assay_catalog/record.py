@@ -200,5 +200,9 @@ def shape_name(shape: Sequence[int]) -> str:
     return "x".join(map(str, shape))
 
 
+def addition_names(additions: Sequence[str]) -> str:
+    return ", ".join(f"{name}=" if name.isidentifier() else name for name in additions)
+
+
 def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")

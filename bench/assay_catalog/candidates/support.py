@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_leaves
 
 from assay_reference import InputError
 
-from ..record import DEVICES, Call, Case, Function, Record, dtype_name
+from ..record import DEVICES, Call, Case, Function, Record, addition_names, dtype_name
 
 # Each includes those before it.
 _LAYOUTS = ("contiguous", "rows", "strided")
@@ -91,7 +91,7 @@ class Candidate:
     def obstacle(self, case: Case, device: str, build: Callable[[], Call]) -> str:
         """Why it does not run the case, or nothing. `build` makes the case's arguments."""
         if case.additions and (lacking := _lacks(self._function, case.additions)):
-            return f"the candidate lacks {'=, '.join(lacking)}="
+            return f"the candidate lacks {addition_names(lacking)}"
         found = self._refused("devices", device)
         if not found and case.dtype:
             found = self._refused("dtypes", dtype_name(case.dtype))
