@@ -2,6 +2,9 @@
 
 #include <fmt/format.h>
 
+#include <algorithm>
+#include <map>
+
 #include "bench/supervise/candidate.h"
 #include "bench/verify/inputs.h"
 
@@ -36,6 +39,8 @@ class Planner {
   Plan plan() const {
     Plan plan;
     const Candidate* guest = job_.candidate ? &candidates_.at(*job_.candidate) : nullptr;
+    // A utility has one budget, for its workloads here and those on ranks.
+    std::map<PyObject*, int> workloads;
     for (const py::handle pair : cases()) {
       Task task{.record = pair[py::int_(0)], .spec = pair[py::int_(1)]};
       task.name = row(task, "").utility + "/" + text_of(task.spec.attr("key"));
@@ -43,6 +48,7 @@ class Planner {
       if (guest != nullptr && row(task, "").utility != guest->utility) continue;
       // Building a saved input once shows whether it fits its case.
       if (!job_.replay.empty()) static_cast<void>(Inputs(worker_, task, 0));
+      workloads[task.record.ptr()] += task.is_workload() && fits_world(task);
       if (is_grouped(task) == job_.grouped) {
         guest != nullptr ? add_candidate(task, *guest) : add_contenders(task);
         plan.tasks.push_back(std::move(task));
@@ -53,6 +59,9 @@ class Planner {
     if (guest != nullptr && plan.tasks.empty() && plan.grouped.empty()) {
       throw InputError(fmt::format("{} is for {}, and no case of that is selected", guest->name,
                                    guest->utility));
+    }
+    for (Task& task : plan.tasks) {
+      task.budget = job_.budget / std::max(1, workloads[task.record.ptr()]);
     }
     return plan;
   }

@@ -71,10 +71,7 @@ void run_candidate_task(const Worker& worker, Task& task, Goldens& goldens, Gues
 void run(const Worker& worker, std::vector<Task>& tasks, Goldens& goldens) {
   const Job& job = worker.job;
   Guest guest(worker);
-  std::map<PyObject*, int> workloads;
-  for (const Task& task : tasks) workloads[task.record.ptr()] += task.is_workload();
   for (Task& task : tasks) {
-    if (task.is_workload()) task.budget = job.budget / workloads[task.record.ptr()];
     if (job.finished.contains(task.name)) continue;
     if (!job.candidate) {
       run_task(worker, task, goldens, job.command == "run");
