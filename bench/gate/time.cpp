@@ -134,14 +134,37 @@ struct Testimony {
   }
 };
 
+// Code can move the pace that follows it, as when it lets the vector units go to sleep. Contenders
+// take turns on one machine, so a move beside this row alone is the row's doing. This is its size.
+double own_pace_factor(Pair row, const Witnesses& witnesses) {
+  std::vector<Pair> others = witnesses.theirs;
+  if (witnesses.aten) others.push_back(*witnesses.aten);
+  const auto took_turns = [](const Measurement* a, const Measurement* b) {
+    return a->anchor_seconds.empty() && a->pace.size() >= kFewestRounds &&
+           a->pace.size() == b->pace.size();
+  };
+  std::optional<double> agreed;
+  for (const Pair other : others) {
+    if (!took_turns(row.before, other.before) || !took_turns(row.after, other.after)) continue;
+    const Estimate apart = typical(ratios(row.after->pace, other.after->pace)) /
+                           typical(ratios(row.before->pace, other.before->pace));
+    const Interval range = apart.interval(kRisk, kRisk);
+    if (range.low <= 1 + kSlightest && range.high >= 1 - kSlightest) return 1;
+    agreed = middle(0, apart.log, agreed.value_or(apart.log));
+  }
+  return std::exp(agreed.value_or(0));
+}
+
 std::string percent(double ratio) { return fmt::format("{:+.1f}%", (ratio - 1) * 100); }
 
 }  // namespace
 
 TimeChange compare_time(Pair row, const Witnesses& witnesses, double threshold_percent,
                         std::size_t rows) {
-  const Rounds rounds(row);
+  Rounds rounds(row);
   if (!rounds.suffice()) return {.reason = shortage(row, rounds)};
+  const double own_factor = own_pace_factor(row, witnesses);
+  for (double& pace : rounds.after.pace) pace /= own_factor;
   const double threshold = 1 + threshold_percent / 100;
 
   // A row that is far steadier than the pace does not depend on it.

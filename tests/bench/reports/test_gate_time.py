@@ -191,6 +191,21 @@ def test_the_pace_takes_out_a_machine_that_changes_from_round_to_round(
     assert gate(paced(1.3, code), paced(1, 1)).rows == {"whiten/tuned": verdict}
 
 
+@pytest.mark.parametrize("witness", ["original", "aten"])
+@pytest.mark.parametrize(
+    ("code", "pace", "verdict"), [(1.15, 1.22, "regressed"), (1, 0.8, "unchanged")]
+)
+def test_a_pace_that_moved_beside_one_row_alone_is_not_the_machine(
+    gate, scaled, witness, code, pace, verdict
+):
+    new, old = scaled(tuned=code, **{witness: 1}), scaled(tuned=1, **{witness: 1})
+    for row in new["measurements"] + old["measurements"]:
+        row["pace"] = [pace if row is new["measurements"][0] else 1] * len(row["seconds"])
+    judged = gate(new, old)
+    assert judged.rows["whiten/tuned"] == verdict
+    assert judged.verdict["rows"][0]["time_ratio"] == pytest.approx(code)
+
+
 @pytest.mark.parametrize(("disturbed", "code"), [(8, 0), (14, 3)])
 def test_rounds_beside_a_busy_neighbour_do_not_count(gate, make, disturbed, code):
     def watched(disturbed):
