@@ -1,6 +1,7 @@
 #include "assay/logits/parts.h"
 
 #include <ATen/ATen.h>
+#include <c10/core/GradMode.h>
 
 #include <limits>
 
@@ -77,7 +78,7 @@ Tensor RowsInParts::differentiate(const Tensor& part, int64_t first, const Stats
 }
 
 void refuse_second_derivative(const char* name) {
-  TORCH_CHECK_NOT_IMPLEMENTED(!at::GradMode::is_enabled(), name,
+  TORCH_CHECK_NOT_IMPLEMENTED(!c10::GradMode::is_enabled(), name,
                               ": has no second derivative, so it cannot take create_graph=True");
 }
 
