@@ -200,8 +200,10 @@ def shape_name(shape: Sequence[int]) -> str:
     return "x".join(map(str, shape))
 
 
-def addition_names(additions: Sequence[str]) -> str:
-    return ", ".join(f"{name}=" if name.isidentifier() else name for name in additions)
+def addition_names(additions: Sequence[str], quote: str = "") -> str:
+    return ", ".join(
+        f"{quote}{name}={quote}" if name.isidentifier() else name for name in additions
+    )
 
 
 def dtype_name(dtype: torch.dtype) -> str:

@@ -4,6 +4,7 @@ import re
 from typing import Any
 
 from . import RECORDS
+from .record import addition_names
 from .selection import describe
 
 _HEAD = """\
@@ -28,7 +29,7 @@ def _line(record: dict[str, Any]) -> str:
         address = "https://github.com/{repository}/blob/{commit}/{path}".format(**pin)
         origin = f"[{pin['repository']}]({address})"
     changes = [f"{_text(reason[0].upper() + reason[1:])}." for reason in record["divergences"]]
-    if added := ", ".join(f"`{a}=`" if a.isidentifier() else a for a in record["additions"]):
+    if added := addition_names(record["additions"], quote="`"):
         changes.insert(0, f"Adds {added}.")
     cells = (f"`{record['utility']}`", record["family"], _text(record["summary"]), origin)
     return f"| {' | '.join(cells)} | {'<br>'.join(changes)} |\n"

@@ -68,6 +68,19 @@ HWY_INLINE hn::Vec<D> exp2_of_product(D d, hn::Vec<D> x, hn::Vec<D> factor) {
                  hn::BitCast(d, hn::ShiftLeft<kMantissaBits<Real>>(hn::BitCast(du, rounded))));
 }
 
+// The polynomial at `x`, over its last coefficient.
+template <auto kTerms, class D>
+HWY_INLINE hn::Vec<D> monic_polynomial(D d, hn::Vec<D> x) {
+  using Real = hn::TFromD<D>;
+  constexpr int kDegree = static_cast<int>(kTerms.size()) - 1;
+  auto sum = hn::Add(x, hn::Set(d, static_cast<Real>(kTerms[kDegree - 1] / kTerms.back())));
+#pragma GCC unroll 16
+  for (int k = kDegree - 2; k >= 0; --k) {
+    sum = hn::MulAdd(sum, x, hn::Set(d, static_cast<Real>(kTerms[k] / kTerms.back())));
+  }
+  return sum;
+}
+
 // exp2_unscaled(x) is 2^x over kExp2Unit, for x from kLowestExponent up to about 0. Its polynomial
 // leads with 1, which saves a multiplication; a caller that sums corrects the sum once.
 #if HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX3
@@ -92,24 +105,13 @@ template <bool kCoarse, class D>
 HWY_INLINE hn::Vec<D> exp2_unscaled(D d, hn::Vec<D> x) {
   using Real = hn::TFromD<D>;
   constexpr auto kTerms = exp2_polynomial_from_floor<Real, kCoarse>();
-  constexpr int kDegree = static_cast<int>(kTerms.size()) - 1;
   constexpr int kDown = _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC;
-  hn::Vec<D> fraction;
   if constexpr (std::is_same_v<Real, float>) {
-    fraction.raw = _mm512_reduce_ps(x.raw, kDown);
+    const hn::Vec<D> fraction{_mm512_reduce_ps(x.raw, kDown)};
+    return {_mm512_scalef_ps(monic_polynomial<kTerms>(d, fraction).raw, x.raw)};
   } else {
-    fraction.raw = _mm512_reduce_pd(x.raw, kDown);
-  }
-  auto power =
-      hn::Add(fraction, hn::Set(d, static_cast<Real>(kTerms[kDegree - 1] / kTerms.back())));
-#pragma GCC unroll 16
-  for (int k = kDegree - 2; k >= 0; --k) {
-    power = hn::MulAdd(power, fraction, hn::Set(d, static_cast<Real>(kTerms[k] / kTerms.back())));
-  }
-  if constexpr (std::is_same_v<Real, float>) {
-    return {_mm512_scalef_ps(power.raw, x.raw)};
-  } else {
-    return {_mm512_scalef_pd(power.raw, x.raw)};
+    const hn::Vec<D> fraction{_mm512_reduce_pd(x.raw, kDown)};
+    return {_mm512_scalef_pd(monic_polynomial<kTerms>(d, fraction).raw, x.raw)};
   }
 }
 
@@ -121,16 +123,10 @@ constexpr double kExp2Unit = exp2_polynomial<Real, kCoarse>().back();
 template <bool kCoarse, class D>
 HWY_INLINE hn::Vec<D> exp2_unscaled(D d, hn::Vec<D> x) {
   using Real = hn::TFromD<D>;
-  constexpr auto kTerms = exp2_polynomial<Real, kCoarse>();
-  constexpr int kDegree = static_cast<int>(kTerms.size()) - 1;
   const hn::RebindToUnsigned<D> du;
   const auto rounded = hn::Add(x, hn::Set(d, kRounder<Real>));
   const auto fraction = hn::Add(x, hn::Sub(hn::Set(d, kRounder<Real>), rounded));
-  auto power = hn::Add(fraction, hn::Set(d, kTerms[kDegree - 1] / kTerms.back()));
-#pragma GCC unroll 16
-  for (int k = kDegree - 2; k >= 0; --k) {
-    power = hn::MulAdd(power, fraction, hn::Set(d, kTerms[k] / kTerms.back()));
-  }
+  const auto power = monic_polynomial<exp2_polynomial<Real, kCoarse>()>(d, fraction);
   const auto exponent = hn::ShiftLeft<kMantissaBits<Real>>(hn::BitCast(du, rounded));
   return hn::BitCast(d, hn::Add(hn::BitCast(du, power), exponent));
 }
