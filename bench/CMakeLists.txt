@@ -24,6 +24,7 @@ add_library(
   report/merge.cpp
   report/ranking.cpp
   report/report.cpp
+  report/response.cpp
   report/rounds.cpp
   report/statistics.cpp
   report/stored.cpp

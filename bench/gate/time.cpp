@@ -12,8 +12,6 @@ namespace {
 
 // Contenders stray this far from the pace between runs of one build.
 constexpr double kSlightest = 0.04;
-// An exponent with a larger standard error says less than assuming 1 does.
-constexpr double kVaguest = 0.5;
 
 // A pair's undisturbed rounds.
 struct Rounds {
@@ -25,28 +23,18 @@ struct Rounds {
         std::min(usual_contention(*pair.before), usual_contention(*pair.after)) + kDisturbance;
     before = undisturbed(*pair.before, most);
     after = undisturbed(*pair.after, most);
+    std::erase_if(before.paces, [&](const auto& job) { return !after.paces.contains(job.first); });
+    std::erase_if(after.paces, [&](const auto& job) { return !before.paces.contains(job.first); });
   }
 
   bool suffice() const {
     return std::min(before.seconds.size(), after.seconds.size()) >= kFewestRounds;
   }
-  bool have_pace() const { return !before.pace.empty() && !after.pace.empty(); }
+  bool have_pace() const { return !before.paces.empty(); }
 
   Estimate change(bool paced) const {
     if (!paced) return typical(after.seconds) / typical(before.seconds);
-    // Some code suffers more from a busy machine than the pace does. The rounds show how much, but
-    // only for paces like their own.
-    Response fit = response({before.seconds, before.pace}, {after.seconds, after.pace});
-    const double shift = (typical(after.pace) / typical(before.pace)).log;
-    if (std::abs(shift) > 2 * fit.cause_spread || fit.variance > kVaguest * kVaguest) fit = {};
-    const auto corrected = [&](const Measurement& m) {
-      std::vector<double> slowness = m.pace;
-      for (double& pace : slowness) pace = std::pow(pace / before.pace[0], fit.exponent);
-      return typical(ratios(m.seconds, slowness));
-    };
-    Estimate ratio = corrected(after) / corrected(before);
-    ratio.variance += fit.variance * shift * shift;
-    return ratio;
+    return Response({bench::paced(after), bench::paced(before)}).ratio(0, 1);
   }
 
   std::optional<Estimate> floor_change(bool paced) const {
@@ -54,7 +42,9 @@ struct Rounds {
     const auto floor = [&](const Measurement& m) {
       Estimate estimate = typical(m.floor_rounds);
       if (m.floor_rounds.size() == 1) estimate.variance = 0;  // A report may give no more.
-      return paced ? estimate / typical(m.pace) : estimate;
+      if (!paced) return estimate;
+      const auto memory = m.paces.find("memory");
+      return estimate / typical((memory == m.paces.end() ? m.paces.begin() : memory)->second);
     };
     return floor(after) / floor(before);
   }
@@ -107,6 +97,12 @@ struct Testimony {
     if (!changes.empty()) hear(of(witnesses.tuned));
   }
 
+  bool yardstick_left(double threshold) const {
+    if (changes.empty()) return false;
+    const Interval moved = changes.front().interval(kRisk, kRisk);
+    return moved.low > threshold || moved.high < 1 / threshold;
+  }
+
   // What the machine did to a row whose own change is `own`: at least what the first two witnesses
   // agree on, and at most what the yardstick shows.
   Estimate machine(const Estimate& own, bool paced, double threshold) const {
@@ -114,13 +110,11 @@ struct Testimony {
     const Estimate& yardstick = changes.front();
     const double agreed = middle(0, yardstick.log, changes[changes.size() > 1 ? 1 : 0].log);
     double log = middle(own.log, agreed, yardstick.log);
-    if (paced) {
-      // The pace follows a row more closely than a yardstick does, so only a clear move adds to it.
+    // The paces follow a row more closely than a yardstick does, so only a clear move adds to them.
+    if (paced && !yardstick_left(threshold)) {
       const Interval moved = yardstick.interval(kRisk, kRisk);
-      if (moved.low <= threshold && moved.high >= 1 / threshold) {
-        const bool clear = (moved.low > 1 || moved.high < 1) && std::abs(agreed) > kSlightest;
-        log = clear ? agreed : 0;
-      }
+      const bool clear = (moved.low > 1 || moved.high < 1) && std::abs(agreed) > kSlightest;
+      log = clear ? agreed : 0;
     }
     return log == 0 ? Estimate{} : Estimate{log, yardstick.variance, yardstick.freedom};
   }
@@ -136,23 +130,45 @@ struct Testimony {
 
 // Code can move the pace that follows it, as when it lets the vector units go to sleep. Contenders
 // take turns on one machine, so a move beside this row alone is the row's doing. This is its size.
-double own_pace_factor(Pair row, const Witnesses& witnesses) {
+double own_pace_factor(Pair row, const Witnesses& witnesses, const std::string& job) {
   std::vector<Pair> others = witnesses.theirs;
   if (witnesses.aten) others.push_back(*witnesses.aten);
-  const auto took_turns = [](const Measurement* a, const Measurement* b) {
-    return a->anchor_seconds.empty() && a->pace.size() >= kFewestRounds &&
-           a->pace.size() == b->pace.size();
+  const auto took_turns = [&](const Measurement* a, const Measurement* b) {
+    return a->anchor_seconds.empty() && a->paces.contains(job) && b->paces.contains(job) &&
+           a->paces.at(job).size() >= kFewestRounds &&
+           a->paces.at(job).size() == b->paces.at(job).size();
+  };
+  const auto beside = [&](const Measurement* a, const Measurement* b) {
+    return typical(ratios(a->paces.at(job), b->paces.at(job)));
   };
   std::optional<double> agreed;
   for (const Pair other : others) {
     if (!took_turns(row.before, other.before) || !took_turns(row.after, other.after)) continue;
-    const Estimate apart = typical(ratios(row.after->pace, other.after->pace)) /
-                           typical(ratios(row.before->pace, other.before->pace));
+    const Estimate apart = beside(row.after, other.after) / beside(row.before, other.before);
     const Interval range = apart.interval(kRisk, kRisk);
     if (range.low <= 1 + kSlightest && range.high >= 1 - kSlightest) return 1;
     agreed = middle(0, apart.log, agreed.value_or(apart.log));
   }
   return std::exp(agreed.value_or(0));
+}
+
+// Without what the row itself did to its paces.
+Measurement with_fair_paces(Pair row, const Witnesses& witnesses) {
+  Measurement after = *row.after;
+  for (auto& [job, times] : after.paces) {
+    const double own_factor = own_pace_factor(row, witnesses, job);
+    for (double& time : times) time /= own_factor;
+  }
+  return after;
+}
+
+// The yardstick feels some of what the fixed jobs miss, so its rounds serve as one more pace.
+Estimate change_beside(Pair yardstick, Measurement before, Measurement after) {
+  if (before.anchor_seconds.empty() && after.anchor_seconds.empty()) {
+    before.paces["yardstick"] = yardstick.before->seconds;
+    after.paces["yardstick"] = yardstick.after->seconds;
+  }
+  return Rounds({&before, &after}).change(true);
 }
 
 std::string percent(double ratio) { return fmt::format("{:+.1f}%", (ratio - 1) * 100); }
@@ -161,18 +177,23 @@ std::string percent(double ratio) { return fmt::format("{:+.1f}%", (ratio - 1) *
 
 TimeChange compare_time(Pair row, const Witnesses& witnesses, double threshold_percent,
                         std::size_t rows) {
-  Rounds rounds(row);
+  const Measurement fair = with_fair_paces(row, witnesses);
+  const Rounds rounds({row.before, &fair});
   if (!rounds.suffice()) return {.reason = shortage(row, rounds)};
-  const double own_factor = own_pace_factor(row, witnesses);
-  for (double& pace : rounds.after.pace) pace /= own_factor;
   const double threshold = 1 + threshold_percent / 100;
 
   // A row that is far steadier than the pace does not depend on it.
   const Estimate plain = rounds.change(false);
-  const bool paced = rounds.have_pace() && rounds.change(true).variance <= 9 * plain.variance;
-  const Estimate own = rounds.change(paced);
+  const Estimate adjusted = rounds.change(true);
+  const bool paced = rounds.have_pace() && adjusted.variance <= 9 * plain.variance;
+  Estimate own = paced ? adjusted : plain;
   const Testimony testimony(witnesses, rounds.floor_change(paced), paced);
   const Estimate machine = testimony.machine(own, paced, threshold);
+  if (paced && machine.log == 0 && !witnesses.theirs.empty() &&
+      !testimony.yardstick_left(threshold)) {
+    const Estimate closer = change_beside(witnesses.theirs.front(), *row.before, fair);
+    if (closer.variance <= 2 * own.variance) own = closer;
+  }
   const Estimate change = machine.log == 0 ? own : own / machine;
 
   // One slow row fails the gate, so that risk is shared out. To pass, every row must clear its own.

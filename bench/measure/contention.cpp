@@ -1,8 +1,11 @@
 #include "bench/measure/contention.h"
 
+#include <unistd.h>
+
 #include <algorithm>
 #include <filesystem>
 #include <fstream>
+#include <string>
 
 namespace assay::bench {
 namespace {
@@ -18,14 +21,28 @@ double seconds_waited() {
   return total;
 }
 
+// In clock ticks: how long a virtual machine's host has kept its cores from it.
+double ticks_stolen() {
+  std::ifstream totals("/proc/stat");
+  std::string skipped;
+  for (int column = 0; column < 8; ++column) totals >> skipped;
+  double ticks = 0;
+  totals >> ticks;
+  return ticks;
+}
+
 }  // namespace
 
 ContentionWatch::ContentionWatch()
-    : waited_before_(seconds_waited()), start_(std::chrono::steady_clock::now()) {}
+    : waited_before_(seconds_waited()),
+      stolen_before_(ticks_stolen()),
+      start_(std::chrono::steady_clock::now()) {}
 
 double ContentionWatch::share() const {
   const std::chrono::duration<double> passed = std::chrono::steady_clock::now() - start_;
-  return std::clamp((seconds_waited() - waited_before_) / passed.count(), 0.0, 1.0);
+  // One tick can be all rounding.
+  const double stolen = std::max(0.0, ticks_stolen() - stolen_before_ - 1) / sysconf(_SC_CLK_TCK);
+  return std::clamp((seconds_waited() - waited_before_ + stolen) / passed.count(), 0.0, 1.0);
 }
 
 }  // namespace assay::bench

@@ -13,7 +13,7 @@ class ContentionWatch {
   double share() const;
 
  private:
-  double waited_before_;
+  double waited_before_, stolen_before_;
   std::chrono::steady_clock::time_point start_;
 };
 

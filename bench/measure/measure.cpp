@@ -5,6 +5,7 @@
 
 #include "bench/measure/contention.h"
 #include "bench/measure/heap.h"
+#include "bench/measure/pace.h"
 #include "bench/measure/timing.h"
 #include "bench/report/rounds.h"
 #include "bench/verify/timed_inputs.h"
@@ -16,7 +17,6 @@ namespace {
 // the gate judges get more of the time than their yardsticks.
 constexpr double kSmallRoundSeconds = 0.03, kFullRoundSeconds = 0.1, kJudgedShare = 3;
 constexpr double kMostCalls = 200;
-constexpr std::size_t kFewestPaces = 4;
 
 // More rounds are added until each judged time has this standard error, or the budget is spent.
 constexpr double kWantedError = 0.01;
@@ -38,8 +38,7 @@ struct Entry {
     if (failed || !contender->row.is_judged()) return true;
     const Measurement calm = undisturbed(measurement, usual_contention(measurement) + kDisturbance);
     if (calm.seconds.size() < kFewestToSettle) return false;
-    const double variance = typical(ratios(calm.seconds, calm.pace)).variance;
-    return variance <= kWantedError * kWantedError;
+    return Response({paced(calm)}).level(0).variance <= kWantedError * kWantedError;
   }
 };
 
@@ -70,14 +69,11 @@ class Bench {
   void time_round(Entry& entry, bool last) {
     step(entry, [&] {
       const ContentionWatch contention;
-      paces_.clear();
+      pace_ = {};
       int left = entry.calls;
       entry.measurement.seconds.push_back(
           median_seconds(entry.calls, [&] { return timed_call(entry, last && --left == 0); }));
-      if (has_pace_) {
-        while (paces_.size() < kFewestPaces) paces_.push_back(probe_.pace(probe_.flush_caches()));
-        entry.measurement.pace.push_back(median(paces_));
-      }
+      pace_.add_round_to(entry.measurement.paces);
       entry.measurement.contention.push_back(contention.share());
       if (last) inspect_(*entry.contender, with_leeway(task_, *entry.contender, inputs_, result_));
     });
@@ -133,10 +129,11 @@ class Bench {
   double timed_call(const Entry& entry, bool judged = false) {
     reset(judged);
     const double flush_seconds = moves_bytes_ ? probe_.flush_caches() : 0;
+    if (has_pace_) pace_.before_call();
     worker_.ranks.barrier();
     const double seconds =
         worker_.device.seconds([&] { result_ = inputs_.drive(drive_, *entry.contender); });
-    if (has_pace_) paces_.push_back(probe_.pace(flush_seconds));
+    if (has_pace_) pace_.after_call(flush_seconds);
     return seconds;
   }
 
@@ -153,9 +150,9 @@ class Bench {
   const py::object drive_;
   const std::int64_t reads_, writes_;
   const bool moves_bytes_ = worker_.ranks.any(reads_ + writes_ > 0);
-  const bool has_pace_ = moves_bytes_ && !worker_.device.is_cuda();
-  std::vector<double> paces_;  // Of this round, one beside each call.
-  py::object result_;          // Freed outside the timed call.
+  const bool has_pace_ = !worker_.device.is_cuda();
+  PaceWatch pace_;     // Of this round.
+  py::object result_;  // Freed outside the timed call.
 };
 
 }  // namespace
@@ -184,6 +181,7 @@ std::vector<Measurement> measure(const Worker& worker, const Task& task,
   bool last = false;
   for (int round = 0; !last; ++round) {
     last = round + 1 >= worker.job.rounds && !wants_more(round);
+    if (!worker.device.is_cuda()) give_up_the_cores();
     if (const auto floor = bench.floor_seconds()) floors.push_back(*floor);
     // Each round starts with another contender, so that none always follows the same one.
     for (std::size_t i = 0; i < entries.size(); ++i) {

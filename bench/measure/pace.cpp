@@ -5,6 +5,7 @@
 #include <array>
 #include <chrono>
 #include <cmath>
+#include <thread>
 
 #include "assay/kernel/parallel.h"
 #include "bench/measure/stream.h"
@@ -12,33 +13,36 @@
 namespace assay::bench {
 namespace {
 
-constexpr std::size_t kHalfWords = kPaceBytes / 2 / sizeof(std::uint64_t);
+struct Seconds {
+  double caller, slowest;
+};
 
-void on_each_thread(void (*job)()) {
-  parallel_for(thread_count(), 1, [&](std::int64_t, std::int64_t) { job(); });
-}
-
-// Each address depends on the load before it.
-void miss_the_cache(const std::uint64_t* words) {
-  std::uint64_t state = 1;
-  for (std::uint64_t step = 0; step < 300; ++step) {
-    state = state * 6364136223846793005U + words[(state >> 33) % kHalfWords] + step;
-  }
-  benchmark::DoNotOptimize(state);
-}
-
-void read_briefly(const std::uint64_t* words) {
-  constexpr std::size_t kBlockWords = kStreamBlock / sizeof *words;
-  parallel_for(kHalfWords / kBlockWords, 1, [&](std::int64_t begin, std::int64_t end) {
-    benchmark::DoNotOptimize(
-        stream_read(words + begin * kBlockWords, (end - begin) * kStreamBlock));
+// Calls job(the thread's number) on every thread. The calling thread is the first.
+template <typename Job>
+Seconds on_each_thread(const Job& job) {
+  const auto now = [start = std::chrono::steady_clock::now()] {
+    return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+  };
+  double caller = 0;
+  parallel_for(thread_count(), 1, [&](std::int64_t thread, std::int64_t) {
+    job(thread);
+    if (thread == 0) caller = now();
   });
+  return {caller, now()};
 }
 
-// Independent chains, so that it is slowed by whatever shares the core.
-void mix_integers() {
+void load_and_store(std::int64_t) {
+  alignas(64) std::array<volatile std::uint64_t, 1024> words{};
+  for (int pass = 0; pass < 200; ++pass) {
+#pragma GCC unroll 8
+    for (volatile std::uint64_t& word : words) word = word + 1;
+  }
+}
+
+// Independent chains, so that it needs the whole core.
+void mix_integers(std::int64_t) {
   std::array<std::uint64_t, 6> chains{1, 2, 3, 4, 5, 6};
-  for (std::uint64_t step = 0; step < 40'000; ++step) {
+  for (std::uint64_t step = 0; step < 30'000; ++step) {
 #pragma GCC unroll 6
     for (std::uint64_t& chain : chains) {
       chain = (chain ^ (chain >> 7)) + step;
@@ -47,28 +51,58 @@ void mix_integers() {
   }
 }
 
+Seconds scalars() {
+  on_each_thread([](std::int64_t) {});  // Whether they were asleep is up to the contender.
+  const Seconds a = on_each_thread(load_and_store), b = on_each_thread(mix_integers);
+  return {std::sqrt(a.caller * b.caller), std::sqrt(a.slowest * b.slowest)};
+}
+
+double vectors() {
+  const auto job = [](std::int64_t) { benchmark::DoNotOptimize(multiply_and_add(25'000)); };
+  on_each_thread(job);  // So is whether the vector units were.
+  return on_each_thread(job).slowest;
+}
+
+double exchange() {
+  struct alignas(64) Line {
+    int writes = 0;
+  };
+  static std::vector<std::array<Line, 2048>> blocks;
+  blocks.resize(thread_count());
+  const auto pass_on = [](std::size_t turn) {
+    return on_each_thread([turn](std::int64_t thread) {
+      for (Line& line : blocks[(thread + turn) % blocks.size()]) ++line.writes;
+    });
+  };
+  pass_on(0);  // From memory.
+  double seconds = 0;
+  for (std::size_t turn = 1; turn <= 8; ++turn) seconds += pass_on(turn).slowest;
+  return seconds;
+}
+
 }  // namespace
 
-double pace_seconds(const std::uint64_t* cold, double flush_seconds) {
-  double logs = std::log(flush_seconds), jobs = 1;
-  const auto time = [&](const auto& job) {
-    const auto start = std::chrono::steady_clock::now();
-    job();
-    const std::chrono::duration<double> spent = std::chrono::steady_clock::now() - start;
-    logs += std::log(spent.count());
-    ++jobs;
-  };
-  time([&] { miss_the_cache(cold); });
-  if (thread_count() > 1) {
-    on_each_thread([] {});  // Whether they were asleep is up to the contender, so it is not timed.
-    time([] {
-      for (int meeting = 0; meeting < 12; ++meeting) on_each_thread([] {});
-    });
-  }
-  time([] { on_each_thread([] { benchmark::DoNotOptimize(multiply_and_add(45'000)); }); });
-  time([] { on_each_thread(mix_integers); });
-  time([&] { read_briefly(cold + kHalfWords); });
-  return std::exp(logs / jobs);
+// No vectors here: some processors lower their clock for them, and the call would pay for that.
+void PaceWatch::before_call() {
+  const Seconds before = scalars();
+  caller_before_ = before.caller;
+  slowest_before_ = before.slowest;
 }
+
+void PaceWatch::after_call(double flush_seconds) {
+  const Seconds after = scalars();
+  calls_["scalar"].push_back(std::sqrt(caller_before_ * after.caller));
+  calls_["vector"].push_back(vectors());
+  if (flush_seconds > 0) calls_["memory"].push_back(flush_seconds);
+  if (thread_count() == 1) return;
+  calls_["slowest"].push_back(std::sqrt(slowest_before_ * after.slowest));
+  calls_["exchange"].push_back(exchange());
+}
+
+void PaceWatch::add_round_to(Paces& paces) const {
+  for (const auto& [job, seconds] : calls_) paces[job].push_back(std::ceil(median(seconds) * 1e9));
+}
+
+void give_up_the_cores() { std::this_thread::sleep_for(std::chrono::milliseconds(20)); }
 
 }  // namespace assay::bench

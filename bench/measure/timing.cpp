@@ -7,7 +7,6 @@
 #include <algorithm>
 
 #include "assay/kernel/parallel.h"
-#include "bench/measure/pace.h"
 #include "bench/measure/stream.h"
 #include "bench/report/report.h"
 
@@ -114,10 +113,6 @@ double MemoryProbe::flush_caches() const {
   if (!device_.is_cuda()) return device_.seconds([&] { read_all(target_); });
   read_all(target_);  // No wait: the call is queued behind it, and so its launch is hidden.
   return 0;
-}
-
-double MemoryProbe::pace(double flush_seconds) const {
-  return pace_seconds(words(source_), flush_seconds);
 }
 
 double MemoryProbe::read_bandwidth() const {

@@ -18,9 +18,6 @@ class MemoryProbe {
   // Fills the caches with other, clean, data. Returns the seconds that it took on the CPU.
   double flush_caches() const;
 
-  // See pace.h. Only on the CPU, and at most once after each flush.
-  double pace(double flush_seconds) const;
-
   // In bytes a second, measured now. A copy counts the bytes read and the bytes written.
   double read_bandwidth() const;
   double copy_bandwidth() const;

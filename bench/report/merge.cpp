@@ -44,7 +44,7 @@ Measurement merge(const std::vector<Measurement>& ranks) {
     raise_each(merged.anchor_seconds, rank.anchor_seconds);
     raise_each(merged.floor_rounds, rank.floor_rounds);
     raise_each(merged.contention, rank.contention);
-    raise_each(merged.pace, rank.pace);
+    for (const auto& [job, rounds] : rank.paces) raise_each(merged.paces[job], rounds);
     raise_to(merged.bytes_moved, rank.bytes_moved);
     raise_to(merged.host_peak_bytes, rank.host_peak_bytes);
     raise_to(merged.device_peak_bytes, rank.device_peak_bytes);

@@ -37,7 +37,7 @@ void measurement_fields(M& measurement, Visit visit) {
   visit("seconds", measurement.seconds);
   visit("floor_rounds", measurement.floor_rounds);
   visit("contention", measurement.contention);
-  visit("pace", measurement.pace);
+  visit("paces", measurement.paces);
   visit("bytes_moved", measurement.bytes_moved);
   visit("host_peak_bytes", measurement.host_peak_bytes);
   visit("device_peak_bytes", measurement.device_peak_bytes);

@@ -52,13 +52,16 @@ struct Check {
   std::string shrunk;  // Of a candidate's leading failure: the smaller input, or why there is none.
 };
 
+// For each of some fixed jobs, by name, its time in each round. Only their ratios matter.
+using Paces = std::map<std::string, std::vector<double>>;
+
 struct Measurement {
   Row row;
   std::vector<double> seconds;
   std::vector<double> floor_rounds;  // Empty for a job that moves no bytes.
   // For each round, the share of its time in which the machine ran other work on our cores.
   std::vector<double> contention;
-  std::vector<double> pace;  // For each round, the seconds of a fixed job. Empty off the CPU.
+  Paces paces;  // Empty off the CPU.
   std::int64_t bytes_moved = 0;
   std::int64_t host_peak_bytes = 0;
   std::int64_t device_peak_bytes = 0;

@@ -8,13 +8,14 @@ double usual_contention(const Measurement& measurement) {
 
 Measurement undisturbed(Measurement measurement, double most) {
   const std::size_t rounds = measurement.seconds.size();
-  if (measurement.pace.size() != rounds) measurement.pace.clear();
+  std::erase_if(measurement.paces, [&](const auto& job) { return job.second.size() != rounds; });
   if (measurement.contention.size() != rounds) measurement.contention.clear();
   if (measurement.contention.empty()) return measurement;
 
   const std::vector<double> contention = measurement.contention;
-  for (std::vector<double>* values : {&measurement.seconds, &measurement.pace,
-                                      &measurement.floor_rounds, &measurement.contention}) {
+  std::vector lists{&measurement.seconds, &measurement.floor_rounds, &measurement.contention};
+  for (auto& [job, times] : measurement.paces) lists.push_back(&times);
+  for (std::vector<double>* values : lists) {
     if (values->size() != rounds) continue;
     std::size_t kept = 0;
     for (std::size_t round = 0; round < rounds; ++round) {
@@ -23,6 +24,12 @@ Measurement undisturbed(Measurement measurement, double most) {
     values->resize(kept);
   }
   return measurement;
+}
+
+Series paced(const Measurement& measurement) {
+  Series series{measurement.seconds};
+  for (const auto& [job, times] : measurement.paces) series.causes.push_back(times);
+  return series;
 }
 
 std::vector<double> ratios(std::vector<double> numerators,

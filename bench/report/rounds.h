@@ -3,7 +3,7 @@
 #include <vector>
 
 #include "bench/report/report.h"
-#include "bench/report/statistics.h"
+#include "bench/report/response.h"
 
 // Which rounds of a measurement count, and what they say once the machine's pace is taken out.
 namespace assay::bench {
@@ -16,6 +16,9 @@ double usual_contention(const Measurement& measurement);
 
 // Without the rounds whose contention is above `most`. Lists that lack a value for each round go.
 Measurement undisturbed(Measurement measurement, double most);
+
+// Its times, with its paces as their causes.
+Series paced(const Measurement& measurement);
 
 // Round by round. With no denominators, the numerators.
 std::vector<double> ratios(std::vector<double> numerators, const std::vector<double>& denominators);

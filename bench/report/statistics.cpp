@@ -19,12 +19,12 @@ using StudentsT = boost::math::students_t_distribution<
 // Beyond this, a few rounds cannot tell a correlation from a trend.
 constexpr double kMostLikeness = 0.75;
 
+}  // namespace
+
 std::vector<double> logarithms(std::vector<double> values) {
   for (double& value : values) value = std::log(value);
   return values;
 }
-
-}  // namespace
 
 Interval Estimate::interval(double risk_low, double risk_high) const {
   const StudentsT distribution(std::max(1.0, freedom));
@@ -33,9 +33,10 @@ Interval Estimate::interval(double risk_low, double risk_high) const {
           std::exp(log - error * quantile(distribution, risk_high))};
 }
 
-Estimate typical(const std::vector<double>& values) {
+Estimate typical(const std::vector<double>& values) { return typical_of_logs(logarithms(values)); }
+
+Estimate typical_of_logs(std::vector<double> logs) {
   namespace statistics = boost::math::statistics;
-  std::vector<double> logs = logarithms(values);
   if (logs.size() < 2) return {logs.at(0), std::numeric_limits<double>::infinity()};
 
   std::vector<double> sorted = logs;
@@ -53,26 +54,6 @@ Estimate typical(const std::vector<double>& values) {
                  : 0;
   return {statistics::mean(first, last),
           spread * all / (kept * (kept - 1)) * (1 + likeness) / (1 - likeness), kept - 1};
-}
-
-Response response(Series first, Series second) {
-  namespace statistics = boost::math::statistics;
-  std::vector<double> values, causes;
-  const auto add_centred = [](const std::vector<double>& from, std::vector<double>& to) {
-    const std::vector<double> logs = logarithms(from);
-    const double mean = statistics::mean(logs);
-    for (const double log : logs) to.push_back(log - mean);
-  };
-  for (const Series& series : {first, second}) {
-    add_centred(series.values, values);
-    add_centred(series.causes, causes);
-  }
-  const double spread = statistics::variance(causes);
-  if (spread < 1e-12) return {};
-  const double exponent = statistics::covariance(causes, values) / spread;
-  const double unexplained = statistics::variance(values) / spread - exponent * exponent;
-  return {exponent, std::max(0.0, unexplained) / static_cast<double>(values.size() - 3),
-          std::sqrt(spread)};
 }
 
 Estimate operator/(const Estimate& numerator, const Estimate& denominator) {

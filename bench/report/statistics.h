@@ -30,21 +30,9 @@ struct Estimate {
 // Yuen's error. The values are in the order of time, and the error grows where each resembles the
 // one before. One value has an infinite error.
 Estimate typical(const std::vector<double>& values);
+Estimate typical_of_logs(std::vector<double> logs);
 
-// How values follow a cause: they grow as its power `exponent`.
-struct Response {
-  double exponent = 1;
-  double variance = 0;      // Of the exponent's error.
-  double cause_spread = 0;  // The standard deviation of the cause's logarithm.
-};
-
-struct Series {
-  const std::vector<double>& values;
-  const std::vector<double>& causes;
-};
-
-// Least squares on the changes within each series, so that a step between them does not count.
-Response response(Series first, Series second);
+std::vector<double> logarithms(std::vector<double> values);
 
 // The ratio of two independent estimates, with Welch's degrees of freedom.
 Estimate operator/(const Estimate& numerator, const Estimate& denominator);

@@ -1,5 +1,7 @@
 #include "bench/report/stored.h"
 
+#include <fmt/format.h>
+
 #include <algorithm>
 #include <unordered_set>
 
@@ -60,10 +62,25 @@ std::vector<double> read_floors(const Field& in) {
   return rounds;
 }
 
+Paces read_paces(const Field& in) {
+  constexpr std::size_t kMostJobs = 8;  // Fitting them takes time with the cube of their number.
+  Paces paces;
+  if (const auto single = in.find("pace")) paces["pace"] = single->all_positive();
+  if (const auto jobs = in.find("paces")) {
+    if (!jobs->json().is_object()) jobs->refuse("must be an object");
+    if (jobs->json().size() > kMostJobs) jobs->refuse(fmt::format("has over {} jobs", kMostJobs));
+    for (const auto& job : jobs->json().items()) {
+      paces[job.key()] = jobs->at(job.key().c_str()).all_positive();
+    }
+  }
+  return paces;
+}
+
 Measurement read_measurement(const Field& in) {
   Measurement measurement{.row = read_row(in),
                           .seconds = in.at("seconds").all_positive(),
                           .floor_rounds = read_floors(in),
+                          .paces = read_paces(in),
                           .bytes_moved = bytes_if(in.find("bytes_moved")),
                           .output_bytes = bytes_if(in.find("output_bytes")),
                           .gpu_state = text_if(in.find("gpu_state"))};
@@ -72,7 +89,6 @@ Measurement read_measurement(const Field& in) {
   measurement.device_peak_bytes = std::min(peak, bytes_if(in.find("device_peak_bytes")));
   measurement.host_peak_bytes = peak - measurement.device_peak_bytes;
   if (const auto shares = in.find("contention")) measurement.contention = shares->all_at_least(0);
-  if (const auto pace = in.find("pace")) measurement.pace = pace->all_positive();
   if (const auto anchor = in.find("anchor_seconds")) {
     measurement.anchor_seconds = anchor->all_positive();
   }
