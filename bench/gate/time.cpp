@@ -33,7 +33,7 @@ struct Rounds {
   bool have_pace() const { return !before.paces.empty(); }
 
   Estimate change(bool paced) const {
-    if (!paced) return typical(after.seconds) / typical(before.seconds);
+    if (!paced || !have_pace()) return typical(after.seconds) / typical(before.seconds);
     return Response({bench::paced(after), bench::paced(before)}).ratio(0, 1);
   }
 
@@ -61,6 +61,12 @@ std::string shortage(Pair row, const Rounds& rounds) {
 
 double middle(double a, double b, double c) {
   return std::clamp(a, std::min(b, c), std::max(b, c));
+}
+
+// Whether it is surely beyond the threshold, either way.
+bool is_past(const Estimate& change, double threshold) {
+  const Interval moved = change.interval(kRisk, kRisk);
+  return moved.low > threshold || moved.high < 1 / threshold;
 }
 
 // The median change of those that have enough rounds.
@@ -97,12 +103,6 @@ struct Testimony {
     if (!changes.empty()) hear(of(witnesses.tuned));
   }
 
-  bool yardstick_left(double threshold) const {
-    if (changes.empty()) return false;
-    const Interval moved = changes.front().interval(kRisk, kRisk);
-    return moved.low > threshold || moved.high < 1 / threshold;
-  }
-
   // What the machine did to a row whose own change is `own`: at least what the first two witnesses
   // agree on, and at most what the yardstick shows.
   Estimate machine(const Estimate& own, bool paced, double threshold) const {
@@ -111,7 +111,7 @@ struct Testimony {
     const double agreed = middle(0, yardstick.log, changes[changes.size() > 1 ? 1 : 0].log);
     double log = middle(own.log, agreed, yardstick.log);
     // The paces follow a row more closely than a yardstick does, so only a clear move adds to them.
-    if (paced && !yardstick_left(threshold)) {
+    if (paced && !is_past(yardstick, threshold)) {
       const Interval moved = yardstick.interval(kRisk, kRisk);
       const bool clear = (moved.low > 1 || moved.high < 1) && std::abs(agreed) > kSlightest;
       log = clear ? agreed : 0;
@@ -162,12 +162,14 @@ Measurement with_fair_paces(Pair row, const Witnesses& witnesses) {
   return after;
 }
 
-// The yardstick feels some of what the fixed jobs miss, so its rounds serve as one more pace.
-Estimate change_beside(Pair yardstick, Measurement before, Measurement after) {
-  if (before.anchor_seconds.empty() && after.anchor_seconds.empty()) {
-    before.paces["yardstick"] = yardstick.before->seconds;
-    after.paces["yardstick"] = yardstick.after->seconds;
-  }
+// A yardstick feels some of what the fixed jobs miss, so its rounds serve as one more pace. Not
+// if it moved past the threshold: that may well be its own doing.
+std::optional<Estimate> change_beside(Pair yardstick, Measurement before, Measurement after,
+                                      double threshold) {
+  const std::optional<Estimate> moved = median_change({yardstick}, true);
+  if (!moved || is_past(*moved, threshold) || !after.anchor_seconds.empty()) return std::nullopt;
+  before.paces["the yardstick"] = yardstick.before->seconds;
+  after.paces["the yardstick"] = yardstick.after->seconds;
   return Rounds({&before, &after}).change(true);
 }
 
@@ -182,26 +184,26 @@ TimeChange compare_time(Pair row, const Witnesses& witnesses, double threshold_p
   if (!rounds.suffice()) return {.reason = shortage(row, rounds)};
   const double threshold = 1 + threshold_percent / 100;
 
-  // A row that is far steadier than the pace does not depend on it.
-  const Estimate plain = rounds.change(false);
-  const Estimate adjusted = rounds.change(true);
-  const bool paced = rounds.have_pace() && adjusted.variance <= 9 * plain.variance;
-  Estimate own = paced ? adjusted : plain;
+  // Where the rounds cannot show how a row follows its paces, a yardstick is the better guide.
+  const Estimate plain = rounds.change(false), adjusted = rounds.change(true);
+  const bool has_yardstick = !witnesses.theirs.empty() || witnesses.aten;
+  const bool paced =
+      rounds.have_pace() && (!has_yardstick || adjusted.variance <= 9 * plain.variance);
+  const Estimate& own = paced ? adjusted : plain;
   const Testimony testimony(witnesses, rounds.floor_change(paced), paced);
   const Estimate machine = testimony.machine(own, paced, threshold);
-  if (paced && machine.log == 0 && !witnesses.theirs.empty() &&
-      !testimony.yardstick_left(threshold)) {
-    const Estimate closer = change_beside(witnesses.theirs.front(), *row.before, fair);
-    if (closer.variance <= 2 * own.variance) own = closer;
+  Estimate change = machine.log == 0 ? own : own / machine;
+  if (paced && machine.log == 0 && !witnesses.theirs.empty()) {
+    const auto closer = change_beside(witnesses.theirs.front(), *row.before, fair, threshold);
+    if (closer && closer->variance <= 2 * own.variance) change = *closer;
   }
-  const Estimate change = machine.log == 0 ? own : own / machine;
 
   // One slow row fails the gate, so that risk is shared out. To pass, every row must clear its own.
   const Interval ratio = change.interval(kRisk / static_cast<double>(rows), kRisk);
   TimeChange found{Change::kInconclusive, ratio, std::exp(plain.log - change.log)};
   const bool slower = ratio.estimate > threshold;
   std::string doubt = "too noisy: ";
-  if (slower != (std::exp(own.log) > threshold) && !testimony.supports(machine.log)) {
+  if (slower != (std::exp(own.log) > threshold) && !testimony.supports(own.log - change.log)) {
     doubt = "one yardstick moved alone: ";
   } else if (slower && !paced && !witnesses.theirs.empty() &&
              !median_change(witnesses.theirs, paced)) {

@@ -1,5 +1,6 @@
 #include "bench/measure/contention.h"
 
+#include <sched.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -21,27 +22,27 @@ double seconds_waited() {
   return total;
 }
 
-// In clock ticks: how long a virtual machine's host has kept its cores from it.
-double ticks_stolen() {
+// In clock ticks: how long a virtual machine's host has kept a core from it.
+double ticks_stolen(int core) {
   std::ifstream totals("/proc/stat");
-  std::string skipped;
-  for (int column = 0; column < 8; ++column) totals >> skipped;
+  for (std::string word; totals >> word && word != "cpu" + std::to_string(core);) {
+  }
   double ticks = 0;
-  totals >> ticks;
+  for (int column = 1; column <= 8; ++column) totals >> ticks;
   return ticks;
 }
 
 }  // namespace
 
 ContentionWatch::ContentionWatch()
-    : waited_before_(seconds_waited()),
-      stolen_before_(ticks_stolen()),
+    : core_(sched_getcpu()), waited_before_(seconds_waited()),
+      stolen_before_(ticks_stolen(core_)),
       start_(std::chrono::steady_clock::now()) {}
 
 double ContentionWatch::share() const {
   const std::chrono::duration<double> passed = std::chrono::steady_clock::now() - start_;
   // One tick can be all rounding.
-  const double stolen = std::max(0.0, ticks_stolen() - stolen_before_ - 1) / sysconf(_SC_CLK_TCK);
+  const double stolen = std::max(0.0, ticks_stolen(core_) - stolen_before_ - 1) / sysconf(_SC_CLK_TCK);
   return std::clamp((seconds_waited() - waited_before_ + stolen) / passed.count(), 0.0, 1.0);
 }
 

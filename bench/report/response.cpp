@@ -1,5 +1,8 @@
 #include "bench/report/response.h"
 
+// With its own checks, uBLAS uses a storage that Boost 1.74 cannot compile as C++20.
+#define BOOST_UBLAS_NDEBUG
+
 #include <algorithm>
 #include <boost/math/statistics/univariate_statistics.hpp>
 #include <boost/numeric/ublas/lu.hpp>
@@ -14,7 +17,7 @@ namespace {
 namespace statistics = boost::math::statistics;
 namespace ublas = boost::numeric::ublas;
 
-// The default storage of Boost 1.74 does not compile as C++20.
+// Not the default storage, for the same reason.
 using Matrix = ublas::matrix<double, ublas::row_major, std::vector<double>>;
 using Vector = ublas::vector<double, std::vector<double>>;
 
@@ -67,6 +70,8 @@ void Response::refit() {
     std::vector<double> weights = errors[s];
     for (double& w : weights)
       w = 1 / (deviation * deviation + w * w / (kCauchyWidth * kCauchyWidth));
+    const double repeats = redundancy(errors[s]);
+    for (double& weight : weights) weight /= repeats;
     const double total = std::reduce(weights.begin(), weights.end());
     const auto mean = [&](const std::vector<double>& logs) {
       return std::inner_product(logs.begin(), logs.end(), weights.begin(), 0.0) / total;
@@ -97,6 +102,7 @@ void Response::refit() {
 Estimate Response::level(std::size_t series) const {
   Estimate estimate = typical_of_logs(residuals(logs_.at(series)));
   estimate.variance *= overfit_;
+  estimate.freedom /= overfit_;
   return estimate;
 }
 

@@ -20,7 +20,7 @@ Measurement undisturbed(Measurement measurement, double most);
 // Its times, with its paces as their causes.
 Series paced(const Measurement& measurement);
 
-// Round by round. With no denominators, the numerators.
+// Round by round.
 std::vector<double> ratios(std::vector<double> numerators, const std::vector<double>& denominators);
 
 }  // namespace assay::bench

@@ -33,6 +33,17 @@ Interval Estimate::interval(double risk_low, double risk_high) const {
           std::exp(log - error * quantile(distribution, risk_high))};
 }
 
+double redundancy(const std::vector<double>& values) {
+  namespace statistics = boost::math::statistics;
+  const double spread = statistics::variance(values);
+  if (spread <= 0) return 1;
+  const std::vector<double> earlier(values.begin(), values.end() - 1),
+      later(values.begin() + 1, values.end());
+  const double likeness =
+      std::clamp(statistics::covariance(earlier, later) / spread, 0.0, kMostLikeness);
+  return (1 + likeness) / (1 - likeness);
+}
+
 Estimate typical(const std::vector<double>& values) { return typical_of_logs(logarithms(values)); }
 
 Estimate typical_of_logs(std::vector<double> logs) {
@@ -46,14 +57,8 @@ Estimate typical_of_logs(std::vector<double> logs) {
   for (double& log : logs) log = std::clamp(log, *first, *(last - 1));
 
   const auto all = static_cast<double>(logs.size()), kept = static_cast<double>(last - first);
-  const double spread = statistics::variance(logs);
-  const std::vector<double> earlier(logs.begin(), logs.end() - 1),
-      later(logs.begin() + 1, logs.end());
-  const double likeness =
-      spread > 0 ? std::clamp(statistics::covariance(earlier, later) / spread, 0.0, kMostLikeness)
-                 : 0;
   return {statistics::mean(first, last),
-          spread * all / (kept * (kept - 1)) * (1 + likeness) / (1 - likeness), kept - 1};
+          statistics::variance(logs) * all / (kept * (kept - 1)) * redundancy(logs), kept - 1};
 }
 
 Estimate operator/(const Estimate& numerator, const Estimate& denominator) {

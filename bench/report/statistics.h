@@ -32,6 +32,9 @@ struct Estimate {
 Estimate typical(const std::vector<double>& values);
 Estimate typical_of_logs(std::vector<double> logs);
 
+// How many of these values, in the order of time, say as much as one independent value would.
+double redundancy(const std::vector<double>& values);
+
 std::vector<double> logarithms(std::vector<double> values);
 
 // The ratio of two independent estimates, with Welch's degrees of freedom.

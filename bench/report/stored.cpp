@@ -70,6 +70,9 @@ Paces read_paces(const Field& in) {
     if (!jobs->json().is_object()) jobs->refuse("must be an object");
     if (jobs->json().size() > kMostJobs) jobs->refuse(fmt::format("has over {} jobs", kMostJobs));
     for (const auto& job : jobs->json().items()) {
+      if (job.key().find_first_not_of("abcdefghijklmnopqrstuvwxyz_") != std::string::npos) {
+        jobs->refuse("must name its jobs in lower-case letters and underscores");
+      }
       paces[job.key()] = jobs->at(job.key().c_str()).all_positive();
     }
   }

@@ -62,6 +62,12 @@ TEST(Merge, EachRoundTakesTheSlowestRankAndMemoryTheLargest) {
   EXPECT_EQ(merged.peak_bytes(), 30);
 }
 
+TEST(Merge, EachPaceTakesTheSlowestRank) {
+  const Measurement merged = merge(
+      std::vector<Measurement>{{.paces = {{"scalar", {1, 4}}}}, {.paces = {{"scalar", {2, 3}}}}});
+  EXPECT_THAT(merged.paces.at("scalar"), ElementsAre(2, 4));
+}
+
 TEST(Terminal, RatiosComeFromTheMediansOfRowsThatDidTheSameWork) {
   const Report report{
       .checks = {{row("tuned"), Status::kPass}, {row("original"), Status::kPass}},

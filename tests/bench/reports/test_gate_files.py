@@ -41,6 +41,10 @@ def test_a_mark_crlf_and_reordered_keys_change_nothing(gate, make):
         ("[0.001,", "[-0.001,", "seconds[0] must be a number above 0"),
         ("[0.001,", "[0,", "seconds[0] must be a number above 0"),
         ('"peak_bytes": 4096', '"peak_bytes": -1', "peak_bytes must be a number of 0 or more"),
+        ('"seconds"', r'"paces": {"a\u0000b": [1]}, "seconds"', "lower-case letters"),
+        ('"seconds"', '"paces": [1], "seconds"', "paces must be an object"),
+        ('"seconds"', '"paces": {"scalar": [0]}, "seconds"', "scalar[0] must be a number above 0"),
+        ('"seconds"', f'"paces": {json.dumps({i: [] for i in range(9)})}, "seconds"', "over 8"),
         ('"entropy/tuned"', '"whiten/tuned"', "duplicate"),
         ('"status": "pass"', '"status": "fail", "status": "pass"', "'status' appears twice"),
         ('"status": "pass"', '"status": "ok"', "must be one of"),
@@ -72,7 +76,7 @@ def test_a_truncated_report_is_refused(gate, make, share):
 @quick
 @given(
     kind=st.sampled_from(["checks", "measurements"]),
-    key=st.sampled_from(["id", "ranks", "seconds", "pace", "contention", "floor_rounds", "dtype"]),
+    key=st.sampled_from(["id", "ranks", "seconds", "pace", "paces", "contention", "floor_rounds", "dtype"]),
     value=st.recursive(
         st.none() | st.floats(allow_nan=False, allow_infinity=False) | st.text(), st.lists
     ),

@@ -191,19 +191,63 @@ def test_the_pace_takes_out_a_machine_that_changes_from_round_to_round(
     assert gate(paced(1.3, code), paced(1, 1)).rows == {"whiten/tuned": verdict}
 
 
+def shared_machine(make, seed, rows, core=1.0, unseen=1.0):
+    """Rounds of a machine that wavers around `core` and `unseen`, of which no pace shows the last.
+
+    Each contender has its time, the power to which it feels `unseen`, and what it does to the pace.
+    """
+    generator = random.Random(seed)
+    cores, memory, hidden = (rounds(generator, 1000 * by, 0.1, 30) for by in (core, 1, unseen))
+    measurements = []
+    for name, (ms, power, own) in rows.items():
+        states = zip(rounds(generator, ms, 0.005, 30), cores, memory, hidden, strict=True)
+        seconds = [s * c**1.5 * m**0.2 * h**power for s, c, m, h in states]
+        paces = {"scalar": [c * own for c in cores], "memory": memory}
+        measurements.append(
+            make.measurement(contender=name, seconds=seconds, paces=paces, floor_seconds=None)
+        )
+    return make.report([make.check(contender=name) for name in rows], measurements)
+
+
+@pytest.mark.parametrize(("code", "verdict"), [(1.0, "unchanged"), (1.15, "regressed")])
+@pytest.mark.parametrize("core", [0.7, 1.4])
+def test_each_pace_counts_as_much_as_the_row_follows_it(gate, make, core, code, verdict):
+    new = shared_machine(make, 1, {"tuned": (code, 0, 1)}, core)
+    judged = gate(new, shared_machine(make, 2, {"tuned": (1, 0, 1)}))
+    assert judged.rows == {"whiten/tuned": verdict}
+    assert judged.verdict["rows"][0]["time_ratio"] == pytest.approx(code, rel=0.01)
+
+
+@pytest.mark.parametrize(("code", "verdict"), [(1.0, "unchanged"), (1.15, "regressed")])
+def test_the_originals_rounds_explain_what_no_pace_shows(gate, make, code, verdict):
+    original = {"original": (4, 0.5, 1)}
+    new = shared_machine(make, 1, {"tuned": (code, 1, 1)} | original, unseen=1.14)
+    judged = gate(new, shared_machine(make, 2, {"tuned": (1, 1, 1)} | original))
+    assert judged.rows == {"whiten/tuned": verdict}
+    assert judged.verdict["rows"][0]["time_ratio"] == pytest.approx(code, rel=0.02)
+
+
 @pytest.mark.parametrize("witness", ["original", "aten"])
 @pytest.mark.parametrize(
     ("code", "pace", "verdict"), [(1.15, 1.22, "regressed"), (1, 0.8, "unchanged")]
 )
 def test_a_pace_that_moved_beside_one_row_alone_is_not_the_machine(
-    gate, scaled, witness, code, pace, verdict
+    gate, make, witness, code, pace, verdict
 ):
-    new, old = scaled(tuned=code, **{witness: 1}), scaled(tuned=1, **{witness: 1})
-    for row in new["measurements"] + old["measurements"]:
-        row["pace"] = [pace if row is new["measurements"][0] else 1] * len(row["seconds"])
-    judged = gate(new, old)
+    new = shared_machine(make, 1, {"tuned": (code, 0, pace), witness: (4, 0, 1)})
+    judged = gate(new, shared_machine(make, 2, {"tuned": (1, 0, 1), witness: (4, 0, 1)}))
     assert judged.rows["whiten/tuned"] == verdict
-    assert judged.verdict["rows"][0]["time_ratio"] == pytest.approx(code)
+    assert judged.verdict["rows"][0]["time_ratio"] == pytest.approx(code, rel=0.01)
+
+
+@pytest.mark.parametrize(("ms", "code"), [(1, 0), (1.2, 1)])
+def test_reports_with_no_pace_in_common_are_compared_without(gate, make, ms, code):
+    new, old = make.timed({"whiten": ms}), make.timed({"whiten": 1})
+    for row in new["measurements"]:
+        row["paces"] = {"scalar": [50_000] * 7, "memory": [1, 2]}
+    for row in old["measurements"]:
+        row["pace"] = [2e-4] * 7
+    assert gate(new, old).code == code
 
 
 @pytest.mark.parametrize(("disturbed", "code"), [(8, 0), (14, 3)])
