@@ -3,6 +3,8 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <future>
+#include <thread>
 #include <unordered_set>
 
 #include "bench/gate/comparable.h"
@@ -35,13 +37,12 @@ class RowComparison {
     errors(*before, *after);
   }
 
-  void measurements(Pair pair, const Witnesses& witnesses, std::size_t rows) {
+  void measurements(Pair pair, const TimeChange& time) {
     if (const auto difference = incomparable(*pair.after, *pair.before)) {
       if (verdict_.change == Change::kInconclusive) return;  // Its check has said so.
       return find(Topic::kReport, Change::kInconclusive, *difference);
     }
     memory(pair.before->peak_bytes(), pair.after->peak_bytes());
-    const TimeChange time = compare_time(pair, witnesses, limits_.time_percent, rows);
     verdict_.time = time.ratio;
     verdict_.machine = time.machine;
     time.reason.empty() ? mark(time.change) : find(Topic::kTime, time.change, time.reason);
@@ -138,13 +139,39 @@ std::vector<const Row*> rows_that_ran(const Report& report, const Report& baseli
   return rows;
 }
 
+// One for each of the report's measurements. The fits are most of a verdict's work, so every core
+// takes a share.
+std::vector<TimeChange> compare_times(const Index& report, const Index& baseline,
+                                      const Policy& policy) {
+  const std::vector<Measurement>& all = report.report().measurements;
+  const auto timed = static_cast<std::size_t>(
+      std::count_if(all.begin(), all.end(), [](auto& row) { return row.row.is_judged(); }));
+  std::vector<TimeChange> times(all.size());
+  const auto compare = [&](std::size_t begin, std::size_t end) {
+    for (std::size_t i = begin; i < end; ++i) {
+      const Measurement& after = all[i];
+      const Measurement* before = baseline.measurement(after.row.id());
+      if (before == nullptr || !after.row.is_judged()) continue;
+      times[i] = compare_time({before, &after}, witnesses_of(after, report, baseline),
+                              policy.thresholds_for(after.row).time_percent, timed);
+    }
+  };
+  const std::size_t share =
+      all.size() / std::clamp(std::thread::hardware_concurrency(), 1U, 16U) + 1;
+  std::vector<std::future<void>> shares;
+  for (std::size_t begin = 0; begin < all.size(); begin += share) {
+    shares.push_back(
+        std::async(std::launch::async, compare, begin, std::min(begin + share, all.size())));
+  }
+  for (std::future<void>& each : shares) each.get();
+  return times;
+}
+
 }  // namespace
 
 std::vector<RowVerdict> compare_rows(const Index& report, const Index& baseline,
                                      const Policy& policy, Findings& findings) {
-  const std::vector<Measurement>& all = report.report().measurements;
-  const auto timed = static_cast<std::size_t>(
-      std::count_if(all.begin(), all.end(), [](auto& row) { return row.row.is_judged(); }));
+  const std::vector<TimeChange> times = compare_times(report, baseline, policy);
   std::vector<RowVerdict> verdicts;
   for (const Row* row : rows_that_ran(report.report(), baseline.report())) {
     const std::string id = row->id();
@@ -152,7 +179,7 @@ std::vector<RowVerdict> compare_rows(const Index& report, const Index& baseline,
     RowComparison comparison(*row, policy.thresholds_for(*row), findings);
     comparison.checks(baseline.check(id), report.check(id));
     if (pair.before && pair.after && pair.after->row.is_judged()) {
-      comparison.measurements(pair, witnesses_of(*pair.after, report, baseline), timed);
+      comparison.measurements(pair, times[pair.after - report.report().measurements.data()]);
     } else if (pair.before) {
       comparison.untimed();
     } else if (pair.after || !ran(baseline.check(id))) {

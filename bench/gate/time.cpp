@@ -85,16 +85,18 @@ std::optional<Estimate> median_change(const std::vector<Pair>& pairs, bool paced
 // How each witness changed, the most trusted first. That one is the yardstick.
 struct Testimony {
   std::vector<Estimate> changes;
+  std::optional<Estimate> theirs;
   bool floor_leads = false;
 
-  Testimony(const Witnesses& witnesses, const std::optional<Estimate>& floor, bool paced) {
+  Testimony(const Witnesses& witnesses, const std::optional<Estimate>& floor, bool paced)
+      : theirs(median_change(witnesses.theirs, paced)) {
     const auto hear = [&](const std::optional<Estimate>& change) {
       if (change) changes.push_back(*change);
     };
     const auto of = [&](const std::optional<Pair>& pair) {
       return pair ? median_change({*pair}, paced) : std::nullopt;
     };
-    hear(median_change(witnesses.theirs, paced));
+    hear(theirs);
     const bool aten_leads = changes.empty();
     if (aten_leads) hear(of(witnesses.aten));
     floor_leads = changes.empty();
@@ -164,9 +166,8 @@ Measurement with_fair_paces(Pair row, const Witnesses& witnesses) {
 
 // A yardstick feels some of what the fixed jobs miss, so its rounds serve as one more pace. Not
 // if it moved past the threshold: that may well be its own doing.
-std::optional<Estimate> change_beside(Pair yardstick, Measurement before, Measurement after,
-                                      double threshold) {
-  const std::optional<Estimate> moved = median_change({yardstick}, true);
+std::optional<Estimate> change_beside(Pair yardstick, const std::optional<Estimate>& moved,
+                                      Measurement before, Measurement after, double threshold) {
   if (!moved || is_past(*moved, threshold) || !after.anchor_seconds.empty()) return std::nullopt;
   before.paces["the yardstick"] = yardstick.before->seconds;
   after.paces["the yardstick"] = yardstick.after->seconds;
@@ -193,9 +194,15 @@ TimeChange compare_time(Pair row, const Witnesses& witnesses, double threshold_p
   const Testimony testimony(witnesses, rounds.floor_change(paced), paced);
   const Estimate machine = testimony.machine(own, paced, threshold);
   Estimate change = machine.log == 0 ? own : own / machine;
-  if (paced && machine.log == 0 && !witnesses.theirs.empty()) {
-    const auto closer = change_beside(witnesses.theirs.front(), *row.before, fair, threshold);
-    if (closer && closer->variance <= 2 * own.variance) change = *closer;
+  if (paced && !witnesses.theirs.empty()) {
+    const Pair first = witnesses.theirs.front();
+    const auto moved =
+        witnesses.theirs.size() == 1 ? testimony.theirs : median_change({first}, true);
+    const auto closer = change_beside(first, moved, *row.before, fair, threshold);
+    // A fit cannot see a step between the reports, so against one it must be much the surer.
+    if (closer && closer->variance <= (machine.log == 0 ? 2 : 0.5) * change.variance) {
+      change = *closer;
+    }
   }
 
   // One slow row fails the gate, so that risk is shared out. To pass, every row must clear its own.
@@ -205,8 +212,7 @@ TimeChange compare_time(Pair row, const Witnesses& witnesses, double threshold_p
   std::string doubt = "too noisy: ";
   if (slower != (std::exp(own.log) > threshold) && !testimony.supports(own.log - change.log)) {
     doubt = "one yardstick moved alone: ";
-  } else if (slower && !paced && !witnesses.theirs.empty() &&
-             !median_change(witnesses.theirs, paced)) {
+  } else if (slower && !paced && !witnesses.theirs.empty() && !testimony.theirs) {
     doubt = "its yardstick has too few undisturbed rounds: ";
   } else if (ratio.high <= threshold) {
     const bool faster = ratio.estimate < 1 / threshold && ratio.high < 1;
