@@ -35,14 +35,16 @@ double ticks_stolen(int core) {
 }  // namespace
 
 ContentionWatch::ContentionWatch()
-    : core_(sched_getcpu()), waited_before_(seconds_waited()),
+    : core_(sched_getcpu()),
+      waited_before_(seconds_waited()),
       stolen_before_(ticks_stolen(core_)),
       start_(std::chrono::steady_clock::now()) {}
 
 double ContentionWatch::share() const {
   const std::chrono::duration<double> passed = std::chrono::steady_clock::now() - start_;
   // One tick can be all rounding.
-  const double stolen = std::max(0.0, ticks_stolen(core_) - stolen_before_ - 1) / sysconf(_SC_CLK_TCK);
+  const double stolen =
+      std::max(0.0, ticks_stolen(core_) - stolen_before_ - 1) / sysconf(_SC_CLK_TCK);
   return std::clamp((seconds_waited() - waited_before_ + stolen) / passed.count(), 0.0, 1.0);
 }
 

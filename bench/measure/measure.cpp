@@ -19,7 +19,7 @@ constexpr double kSmallRoundSeconds = 0.03, kFullRoundSeconds = 0.1, kJudgedShar
 constexpr double kMostCalls = 200;
 
 // More rounds are added until each judged time has this standard error, or the budget is spent.
-constexpr double kWantedError = 0.01;
+constexpr double kWantedError = 0.007;
 constexpr int kMostRounds = 200;
 // Fewer can all fall within one calm or busy spell of the machine, and agree by chance.
 constexpr std::size_t kFewestToSettle = 20;

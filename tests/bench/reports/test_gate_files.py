@@ -76,7 +76,9 @@ def test_a_truncated_report_is_refused(gate, make, share):
 @quick
 @given(
     kind=st.sampled_from(["checks", "measurements"]),
-    key=st.sampled_from(["id", "ranks", "seconds", "pace", "paces", "contention", "floor_rounds", "dtype"]),
+    key=st.sampled_from(
+        ["id", "ranks", "seconds", "pace", "paces", "contention", "floor_rounds", "dtype"]
+    ),
     value=st.recursive(
         st.none() | st.floats(allow_nan=False, allow_infinity=False) | st.text(), st.lists
     ),
