@@ -5,6 +5,7 @@
 
 #include "bench/measure/contention.h"
 #include "bench/measure/heap.h"
+#include "bench/measure/layout.h"
 #include "bench/measure/pace.h"
 #include "bench/measure/timing.h"
 #include "bench/report/rounds.h"
@@ -128,12 +129,14 @@ class Bench {
 
   double timed_call(const Entry& entry, bool judged = false) {
     reset(judged);
-    const double flush_seconds = moves_bytes_ ? probe_.flush_caches() : 0;
-    if (has_pace_) pace_.before_call();
+    if (on_cpu_) heap_.shuffle();
+    if (on_cpu_ && moves_bytes_) pace_.before_flush();
+    if (moves_bytes_) probe_.flush_caches();
+    if (on_cpu_) pace_.before_call();
     worker_.ranks.barrier();
     const double seconds =
         worker_.device.seconds([&] { result_ = inputs_.drive(drive_, *entry.contender); });
-    if (has_pace_) pace_.after_call(flush_seconds);
+    if (on_cpu_) pace_.after_call();
     return seconds;
   }
 
@@ -150,7 +153,8 @@ class Bench {
   const py::object drive_;
   const std::int64_t reads_, writes_;
   const bool moves_bytes_ = worker_.ranks.any(reads_ + writes_ > 0);
-  const bool has_pace_ = !worker_.device.is_cuda();
+  const bool on_cpu_ = !worker_.device.is_cuda();
+  HeapShuffle heap_;
   PaceWatch pace_;     // Of this round.
   py::object result_;  // Freed outside the timed call.
 };

@@ -6,6 +6,7 @@
 #include <chrono>
 #include <cmath>
 #include <thread>
+#include <utility>
 
 #include "assay/kernel/parallel.h"
 #include "bench/measure/stream.h"
@@ -63,6 +64,16 @@ double vectors() {
   return on_each_thread(job).slowest;
 }
 
+// Writes to each cache line.
+double fetch(std::vector<std::uint64_t> words) {
+  const auto job = [&](std::int64_t thread) {
+    if (thread != 0) return;
+    for (std::size_t i = 0; i < words.size(); i += 8) ++words[i];
+    benchmark::DoNotOptimize(words.data());
+  };
+  return on_each_thread(job).caller;
+}
+
 double exchange() {
   struct alignas(64) Line {
     int writes = 0;
@@ -82,6 +93,9 @@ double exchange() {
 
 }  // namespace
 
+// A new block each time: one that stayed put would be quick or slow for the whole process.
+void PaceWatch::before_flush() { flushed_ = std::vector<std::uint64_t>(1 << 18); }
+
 // No vectors here: some processors lower their clock for them, and the call would pay for that.
 void PaceWatch::before_call() {
   const Seconds before = scalars();
@@ -89,11 +103,11 @@ void PaceWatch::before_call() {
   slowest_before_ = before.slowest;
 }
 
-void PaceWatch::after_call(double flush_seconds) {
+void PaceWatch::after_call() {
   const Seconds after = scalars();
   calls_["scalar"].push_back(std::sqrt(caller_before_ * after.caller));
   calls_["vector"].push_back(vectors());
-  if (flush_seconds > 0) calls_["memory"].push_back(flush_seconds);
+  if (!flushed_.empty()) calls_["memory"].push_back(fetch(std::exchange(flushed_, {})));
   if (thread_count() == 1) return;
   calls_["slowest"].push_back(std::sqrt(slowest_before_ * after.slowest));
   calls_["exchange"].push_back(exchange());

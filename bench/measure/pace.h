@@ -1,5 +1,8 @@
 #pragma once
 
+#include <cstdint>
+#include <vector>
+
 #include "bench/report/report.h"
 
 namespace assay::bench {
@@ -11,15 +14,17 @@ namespace assay::bench {
 // Reports compare through these figures: a change to a job needs a new name for it.
 class PaceWatch {
  public:
+  // Only for a call whose caches are flushed.
+  void before_flush();
   void before_call();
-  // `flush_seconds` is 0 if the caches were not flushed.
-  void after_call(double flush_seconds);
+  void after_call();
 
   // Appends the median of each job, in nanoseconds, to the earlier rounds.
   void add_round_to(Paces& paces) const;
 
  private:
   double caller_before_ = 0, slowest_before_ = 0;
+  std::vector<std::uint64_t> flushed_;
   Paces calls_;
 };
 

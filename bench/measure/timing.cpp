@@ -109,11 +109,8 @@ const MemoryProbe& MemoryProbe::of(const Device& device) {
   return probe;
 }
 
-double MemoryProbe::flush_caches() const {
-  if (!device_.is_cuda()) return device_.seconds([&] { read_all(target_); });
-  read_all(target_);  // No wait: the call is queued behind it, and so its launch is hidden.
-  return 0;
-}
+// No wait on a GPU: the call is queued behind it, and so its launch is hidden.
+void MemoryProbe::flush_caches() const { read_all(target_); }
 
 double MemoryProbe::read_bandwidth() const {
   return source_.nbytes() / median_seconds(kProbeCalls, [&] {

@@ -15,8 +15,8 @@ class MemoryProbe {
  public:
   static const MemoryProbe& of(const Device& device);
 
-  // Fills the caches with other, clean, data. Returns the seconds that it took on the CPU.
-  double flush_caches() const;
+  // Fills the caches with other, clean, data.
+  void flush_caches() const;
 
   // In bytes a second, measured now. A copy counts the bytes read and the bytes written.
   double read_bandwidth() const;
