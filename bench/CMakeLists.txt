@@ -69,7 +69,8 @@ add_executable(
   measure/contention.cpp
   measure/device.cpp
   measure/measure.cpp
-  measure/layout.cpp measure/pace.cpp
+  measure/layout.cpp
+  measure/pace.cpp
   measure/timing.cpp
   verify/compare.cpp
   verify/golden.cpp
