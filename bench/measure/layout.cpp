@@ -12,6 +12,7 @@ constexpr int kMappedBlocks = 16;
 
 }  // namespace
 
+// NOLINTNEXTLINE(bugprone-random-generator-seed): every run is to meet the same sizes.
 HeapShuffle::HeapShuffle() {
   for (int i = 0; i < kMappedBlocks; ++i) {
     held_.push_back(std::make_unique<std::byte[]>(1 << kLargestPower));

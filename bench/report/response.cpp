@@ -108,6 +108,7 @@ Estimate Response::level(std::size_t series) const {
 
 Estimate Response::ratio(std::size_t numerator, std::size_t denominator) const {
   std::vector<double> shifts;
+  shifts.reserve(exponents_.size());
   for (std::size_t k = 0; k < exponents_.size(); ++k) {
     shifts.push_back(typical_of_logs(logs_.at(numerator).causes[k]).log -
                      typical_of_logs(logs_.at(denominator).causes[k]).log);
