@@ -3,6 +3,7 @@
 import ast
 import json
 import sys
+from importlib.machinery import ModuleSpec
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -53,6 +54,7 @@ class Originals:
             path = self._folder / file
             module = sys.modules[path.stem] = ModuleType(path.stem)
             module.__file__ = str(path)
+            module.__spec__ = ModuleSpec(path.stem, None, origin=str(path))
             # The tree that was checked is the one that runs, and the folder is never written to.
             with host_projects():
                 exec(compile(self._trees[file], path, "exec"), vars(module))

@@ -3,6 +3,8 @@
 import json
 import shlex
 import subprocess
+import sys
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -177,11 +179,22 @@ def test_a_file_that_cannot_be_replayed_is_refused(tmp_path, about, cause):
         ("torch.ops.nobody.entropy", "name what registers it with --import"),
     ],
 )
-def test_a_target_that_cannot_be_used_is_refused(monkeypatch, target, cause):
+def test_a_target_that_cannot_be_used_is_refused(monkeypatch, request, target, cause):
+    # Left behind, the fixture would shadow the package of that name, which transformers imports.
+    request.addfinalizer(lambda: sys.modules.pop("kernels", None))
     monkeypatch.syspath_prepend(FIXTURES)
     monkeypatch.setattr("sys.dont_write_bytecode", True)
     with pytest.raises(InputError, match=cause):
         load(*selection.records([UTILITY]), target, [], {})
+
+
+def test_libraries_can_look_up_a_module_that_a_candidate_is_named_after(monkeypatch, tmp_path):
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr("sys.dont_write_bytecode", True)
+    file = tmp_path / "optional_library.py"
+    file.write_text("def entropy(logits): ...")
+    load(*selection.records([UTILITY]), f"{file}:entropy", [], {})
+    assert find_spec(file.stem).origin == str(file)
 
 
 def test_a_cpp_function_is_compiled_and_the_triton_example_is_interpreted(assay, tmp_path):

@@ -8,6 +8,7 @@ import os
 import sys
 import traceback
 from collections.abc import Mapping, Sequence
+from importlib.machinery import ModuleSpec
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -58,6 +59,8 @@ def _run_file(path: Path) -> ModuleType:
     name = f"assay_candidate_{name}" if name in sys.modules else name
     module = sys.modules[name] = ModuleType(name)
     module.__file__ = str(path)
+    # Without one, a library's find_spec of that name would raise.
+    module.__spec__ = ModuleSpec(name, None, origin=str(path))
     exec(compile(path.read_bytes(), path, "exec"), vars(module))
     return module
 
