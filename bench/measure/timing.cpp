@@ -37,6 +37,13 @@ std::int64_t probe_bytes(const Device& device) {
   return bytes / kStreamBlock * kStreamBlock;
 }
 
+// With a huge cache and few threads, whole buffers would take most of each round.
+std::int64_t part_bytes(const Device& device) {
+  constexpr std::int64_t kMostForAThread = 32 << 20;
+  const std::int64_t bytes = probe_bytes(device);
+  return device.is_cuda() ? bytes : std::min(bytes, kMostForAThread * thread_count());
+}
+
 at::Tensor buffer(const Device& device) {
   const std::int64_t bytes = probe_bytes(device), block = kStreamBlock;
   at::Tensor memory = at::empty(
@@ -102,26 +109,37 @@ double median_seconds(int calls, const std::function<double()>& timed_call) {
 }
 
 MemoryProbe::MemoryProbe(const Device& device)
-    : device_(device), source_(buffer(device)), target_(buffer(device)) {}
+    : device_(device),
+      source_(buffer(device)),
+      target_(buffer(device)),
+      part_bytes_(part_bytes(device)) {}
 
-const MemoryProbe& MemoryProbe::of(const Device& device) {
-  static const MemoryProbe& probe = *new MemoryProbe(device);
+MemoryProbe& MemoryProbe::of(const Device& device) {
+  static MemoryProbe& probe = *new MemoryProbe(device);
   return probe;
 }
 
 // No wait on a GPU: the call is queued behind it, and so its launch is hidden.
 void MemoryProbe::flush_caches() const { read_all(target_); }
 
-double MemoryProbe::read_bandwidth() const {
-  return source_.nbytes() / median_seconds(kProbeCalls, [&] {
-           flush_caches();
-           return device_.seconds([&] { read_all(source_); });
+std::pair<at::Tensor, at::Tensor> MemoryProbe::next_parts() {
+  const std::int64_t length = part_bytes_ / source_.element_size();
+  const std::int64_t start = next_part_++ % (source_.numel() / length) * length;
+  if (start == 0) flush_caches();
+  return {source_.narrow(0, start, length), target_.narrow(0, start, length)};
+}
+
+double MemoryProbe::read_bandwidth() {
+  return part_bytes_ / median_seconds(kProbeCalls, [&] {
+           const at::Tensor source = next_parts().first;
+           return device_.seconds([&] { read_all(source); });
          });
 }
 
-double MemoryProbe::copy_bandwidth() const {
-  return 2 * source_.nbytes() / median_seconds(kProbeCalls, [&] {
-           return device_.seconds([&] { copy_all(source_, target_); });
+double MemoryProbe::copy_bandwidth() {
+  return 2 * part_bytes_ / median_seconds(kProbeCalls, [&] {
+           const auto parts = next_parts();
+           return device_.seconds([&] { copy_all(parts.first, parts.second); });
          });
 }
 

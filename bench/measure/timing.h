@@ -1,6 +1,8 @@
 #pragma once
 
+#include <cstdint>
 #include <functional>
+#include <utility>
 
 #include "bench/measure/device.h"
 
@@ -13,20 +15,24 @@ double median_seconds(int calls, const std::function<double()>& timed_call);
 // Two buffers, each well beyond the device's caches. It lives as long as the process does.
 class MemoryProbe {
  public:
-  static const MemoryProbe& of(const Device& device);
+  static MemoryProbe& of(const Device& device);
 
   // Fills the caches with other, clean, data.
   void flush_caches() const;
 
   // In bytes a second, measured now. A copy counts the bytes read and the bytes written.
-  double read_bandwidth() const;
-  double copy_bandwidth() const;
+  double read_bandwidth();
+  double copy_bandwidth();
 
  private:
   explicit MemoryProbe(const Device& device);
 
+  // The same part of each buffer. That of the source has not been read since the last flush.
+  std::pair<at::Tensor, at::Tensor> next_parts();
+
   const Device& device_;
   at::Tensor source_, target_;
+  std::int64_t part_bytes_, next_part_ = 0;
 };
 
 }  // namespace assay::bench
