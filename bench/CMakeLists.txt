@@ -22,6 +22,7 @@ add_library(
   report/files.cpp
   report/json.cpp
   report/merge.cpp
+  report/pool.cpp
   report/ranking.cpp
   report/report.cpp
   report/response.cpp
@@ -68,8 +69,8 @@ add_executable(
   assay-worker
   measure/contention.cpp
   measure/device.cpp
-  measure/measure.cpp
   measure/layout.cpp
+  measure/measure.cpp
   measure/pace.cpp
   measure/timing.cpp
   verify/compare.cpp

@@ -64,6 +64,7 @@ def dispatch() -> int:
     add("--device", choices=["auto", "cpu", "cuda"], default="auto", help="default: auto")
     add("--size", choices=["small", "full"], default="full", help="default: full")
     add("--ranks", type=int, metavar="N", help="default: one a GPU, or 2 or 4 on CPUs")
+    add("--processes", type=int, default=4, metavar="N", help="that time a workload (default: 4)")
     add("--originals", metavar="DIR", help="default: ASSAY_ORIGINALS, or the fetched ones")
     add("--out", help=argparse.SUPPRESS)
     options, rest = parser.parse_known_args()
@@ -72,7 +73,15 @@ def dispatch() -> int:
     if options.out is not None:
         parser.error("--out cannot be set: the report goes to latest/report.json in the history")
     originals = options.originals or os.getenv("ASSAY_ORIGINALS")
-    request = Request(options.device, options.size, options.ranks, originals, options.policy, rest)
+    request = Request(
+        options.device,
+        options.size,
+        options.ranks,
+        options.processes,
+        originals,
+        options.policy,
+        rest,
+    )
     return run_night(History(options.history), request)
 
 

@@ -5,6 +5,7 @@
 
 #include "bench/cli/commands.h"
 #include "bench/cli/judging.h"
+#include "bench/report/report.h"
 #include "bench/supervise/installation.h"
 #include "bench/supervise/launch.h"
 #include "bench/supervise/process.h"
@@ -141,6 +142,10 @@ ExitCode dispatch(Options options) {
       throw InputError(
           fmt::format("--ranks is {}, but torchrun started {} ranks", job.ranks, place->world));
     }
+    if (job.processes > 1) {
+      throw InputError(
+          "--processes must start the ranks again: use --ranks, not your own torchrun");
+    }
     if (place->rank != 0) become_worker();
     job.ranks = place->world;
     job.external = true;
@@ -164,6 +169,10 @@ int run_program(int argc, char** argv) {
          "Seconds for timing one utility, if it is noisy (default: 12, or 60 at full size)")
       ->check(CLI::Range(0, 86400))
       ->excludes("--rounds");
+  run->add_option("--processes", options.job.processes,
+                  "Time each workload in so many new processes, which share the rounds")
+      ->check(CLI::Range(1, kMostProcesses))
+      ->capture_default_str();
   add_run_options(*add_command(app, "verify", "Verify only", options), options);
   add_command(app, "list", "Show the catalog", options)
       ->add_flag("--json", options.json, "As an array of objects");

@@ -59,6 +59,7 @@ std::string repeat_command(const Job& job, const Row& row, bool whole_utility) {
   option("--device", row.device);
   if (job.size != Job().size) option("--size", job.size);
   if (row.ranks > 1) option("--ranks", std::to_string(row.ranks));
+  if (job.processes > 1 && job.replay.empty()) option("--processes", std::to_string(job.processes));
   option("--backend", row.backend.value_or(""));
   if (row.shared_gpu) command += " --share-gpu";
   if (row.contender == "compiled") command += " --compiled";
@@ -87,6 +88,7 @@ Job job_of(const Json& environment) {
   if (command == "verify") job.command = command;
   read_if_present(environment, "size", job.size);
   read_if_present(environment, "ranks", job.ranks);
+  read_if_present(environment, "processes", job.processes);
   read_if_present(environment, "model", job.model);
   read_if_present(environment, "originals_folder", job.originals);
   read_if_present(environment, "candidates", job.candidates);

@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <cmath>
 #include <map>
 
 #include "bench/gate/time.h"
@@ -11,10 +12,10 @@
 namespace assay::bench::gate {
 namespace {
 
-Estimate ratio_of(const std::vector<double>& numerators, const std::vector<double>& denominators) {
-  if (denominators.size() == numerators.size()) return typical(ratios(numerators, denominators));
-  if (denominators.size() > 1) return typical(numerators) / typical(denominators);
-  return typical(ratios(numerators, std::vector(numerators.size(), denominators.front())));
+Estimate time_over(const Measurement& row, const std::vector<double>& others) {
+  if (others.size() == row.seconds.size()) return typical_in(row, ratios(row.seconds, others));
+  return typical_time(row) /
+         (others.size() > 1 ? typical(others) : Estimate{std::log(others.front())});
 }
 
 struct Limit {
@@ -53,15 +54,15 @@ void judge_row(const Demand& demand, const Measurement& row, const Index& index,
     } else if ((*original)->seconds.size() < kFewestRounds) {
       doubt("too few rounds of the original to judge a demand");
     } else {
-      hold_to({"speed-up over the original", *least, true},
-              ratio_of((*original)->seconds, row.seconds), row, rows, findings);
+      hold_to({"speed-up over the original", *least, true}, time_over(**original, row.seconds), row,
+              rows, findings);
     }
   }
   if (const auto most = demand.max_floor_ratio) {
     if (row.floor_rounds.empty())
       return doubt("a distance from the floor is demanded, but it has none");
-    hold_to({"distance from the floor", *most, false}, ratio_of(row.seconds, row.floor_rounds), row,
-            rows, findings);
+    hold_to({"distance from the floor", *most, false}, time_over(row, row.floor_rounds), row, rows,
+            findings);
   }
 }
 

@@ -33,18 +33,18 @@ struct Rounds {
   bool have_pace() const { return !before.paces.empty(); }
 
   Estimate change(bool paced) const {
-    if (!paced || !have_pace()) return typical(after.seconds) / typical(before.seconds);
+    if (!paced || !have_pace()) return typical_time(after) / typical_time(before);
     return Response({bench::paced(after), bench::paced(before)}).ratio(0, 1);
   }
 
   std::optional<Estimate> floor_change(bool paced) const {
     if (before.floor_rounds.empty() || after.floor_rounds.empty()) return std::nullopt;
     const auto floor = [&](const Measurement& m) {
-      Estimate estimate = typical(m.floor_rounds);
+      Estimate estimate = typical_in(m, m.floor_rounds);
       if (m.floor_rounds.size() == 1) estimate.variance = 0;  // A report may give no more.
       if (!paced) return estimate;
       const auto memory = m.paces.find("memory");
-      return estimate / typical((memory == m.paces.end() ? m.paces.begin() : memory)->second);
+      return estimate / typical_in(m, (memory == m.paces.end() ? m.paces.begin() : memory)->second);
     };
     return floor(after) / floor(before);
   }
@@ -141,7 +141,7 @@ double own_pace_factor(Pair row, const Witnesses& witnesses, const std::string& 
            a->paces.at(job).size() == b->paces.at(job).size();
   };
   const auto beside = [&](const Measurement* a, const Measurement* b) {
-    return typical(ratios(a->paces.at(job), b->paces.at(job)));
+    return typical_in(*a, ratios(a->paces.at(job), b->paces.at(job)));
   };
   std::optional<double> agreed;
   for (const Pair other : others) {

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <chrono>
+#include <optional>
 
 #include "bench/measure/contention.h"
 #include "bench/measure/heap.h"
@@ -67,6 +68,10 @@ class Bench {
     entry.calls = -static_cast<int>(worker_.ranks.max(-entry.calls));
   }
 
+  void rest() const {
+    if (on_cpu_) give_up_the_cores();
+  }
+
   void time_round(Entry& entry, bool last) {
     step(entry, [&] {
       const ContentionWatch contention;
@@ -129,7 +134,7 @@ class Bench {
 
   double timed_call(const Entry& entry, bool judged = false) {
     reset(judged);
-    if (on_cpu_) heap_.shuffle();
+    if (heap_) heap_->shuffle();
     if (on_cpu_ && moves_bytes_) pace_.before_flush();
     if (moves_bytes_) probe_.flush_caches();
     if (on_cpu_) pace_.before_call();
@@ -149,12 +154,12 @@ class Bench {
   const Task& task_;
   const Inspect& inspect_;
   TimedInputs inputs_;
-  const MemoryProbe& probe_;
+  MemoryProbe& probe_;
   const py::object drive_;
   const std::int64_t reads_, writes_;
   const bool moves_bytes_ = worker_.ranks.any(reads_ + writes_ > 0);
   const bool on_cpu_ = !worker_.device.is_cuda();
-  HeapShuffle heap_;
+  std::optional<HeapShuffle> heap_ = on_cpu_ ? std::make_optional<HeapShuffle>() : std::nullopt;
   PaceWatch pace_;     // Of this round.
   py::object result_;  // Freed outside the timed call.
 };
@@ -185,7 +190,7 @@ std::vector<Measurement> measure(const Worker& worker, const Task& task,
   bool last = false;
   for (int round = 0; !last; ++round) {
     last = round + 1 >= worker.job.rounds && !wants_more(round);
-    if (!worker.device.is_cuda()) give_up_the_cores();
+    bench.rest();
     if (const auto floor = bench.floor_seconds()) floors.push_back(*floor);
     // Each round starts with another contender, so that none always follows the same one.
     for (std::size_t i = 0; i < entries.size(); ++i) {

@@ -5,6 +5,7 @@
 #include <map>
 
 #include "bench/gate/index.h"
+#include "bench/report/rounds.h"
 
 namespace assay::bench::render {
 namespace {
@@ -20,15 +21,15 @@ Figure figure_of(const Estimate& estimate, bool with_spread) {
 std::optional<Figure> floor_ratio(const Measurement& measurement) {
   const std::vector<double>& rounds = measurement.floor_rounds;
   if (rounds.empty() || std::ranges::min(rounds) <= 0) return {};
-  Estimate floor = typical(rounds);
+  Estimate floor = typical_in(measurement, rounds);
   if (rounds.size() == 1) floor.variance = 0;  // The report gave only the median.
-  return figure_of(typical(measurement.seconds) / floor, has_spread(measurement));
+  return figure_of(typical_time(measurement) / floor, has_spread(measurement));
 }
 
 }  // namespace
 
 Figure time_of(const Measurement& measurement) {
-  return figure_of(typical(measurement.seconds), has_spread(measurement));
+  return figure_of(typical_time(measurement), has_spread(measurement));
 }
 
 std::vector<Figures> figures_of(const Dossier& dossier) {
@@ -54,8 +55,8 @@ std::vector<Figures> figures_of(const Dossier& dossier) {
   // A candidate was timed in another process, where only `tuned` took turns with it.
   const auto comparable_time = [&](const Measurement& m) {
     const Measurement* here = tuned[m.row.work()];
-    if (here == nullptr || m.anchor_seconds.empty()) return typical(m.seconds);
-    return typical(m.seconds) / (typical(m.anchor_seconds) / typical(here->seconds));
+    if (here == nullptr || m.anchor_seconds.empty()) return typical_time(m);
+    return typical_time(m) / (typical_in(m, m.anchor_seconds) / typical_time(*here));
   };
 
   std::vector<Figures> all;
@@ -67,7 +68,7 @@ std::vector<Figures> figures_of(const Dossier& dossier) {
     const Measurement* yardstick = yardsticks[m.row.work()];
     if (yardstick == nullptr || yardstick == &m) continue;
     figures.yardstick = yardstick->row.contender;
-    figures.speedup = figure_of(typical(yardstick->seconds) / comparable_time(m),
+    figures.speedup = figure_of(typical_time(*yardstick) / comparable_time(m),
                                 has_spread(m) && has_spread(*yardstick));
   }
   return all;

@@ -4,6 +4,8 @@
 #include <cmath>
 #include <span>
 
+#include "bench/report/rounds.h"
+
 namespace assay::bench {
 namespace {
 
@@ -13,13 +15,13 @@ class Comparer {
 
   // The time of `a` over that of `b`.
   Estimate ratio(const Measurement& a, const Measurement& b) const {
-    if (!is_anchored(a) && !is_anchored(b)) return typical(a.seconds) / typical(b.seconds);
+    if (!is_anchored(a) && !is_anchored(b)) return typical_time(a) / typical_time(b);
     return of_tuned(a) / of_tuned(b);
   }
 
   double seconds(const Measurement& m) const {
-    return std::exp(is_anchored(m) ? of_tuned(m).log + typical(tuned_->seconds).log
-                                   : typical(m.seconds).log);
+    return std::exp(is_anchored(m) ? of_tuned(m).log + typical_time(*tuned_).log
+                                   : typical_time(m).log);
   }
 
  private:
@@ -27,7 +29,8 @@ class Comparer {
 
   Estimate of_tuned(const Measurement& m) const {
     if (&m == tuned_) return {};
-    return typical(m.seconds) / typical(is_anchored(m) ? m.anchor_seconds : tuned_->seconds);
+    return typical_time(m) /
+           (is_anchored(m) ? typical_in(m, m.anchor_seconds) : typical_time(*tuned_));
   }
 
   const Measurement* tuned_;

@@ -118,6 +118,9 @@ void to_json(Json& out, const Measurement& measurement) {
   measurement_fields(measurement, writer(out));
   out["floor_seconds"] = measurement.floor_seconds();
   out["peak_bytes"] = measurement.peak_bytes();
+  if (!measurement.process.empty()) {
+    out["process"] = std::vector<int>(measurement.process.begin(), measurement.process.end());
+  }
   if (!measurement.anchor_seconds.empty()) out["anchor_seconds"] = measurement.anchor_seconds;
 }
 

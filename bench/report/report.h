@@ -17,6 +17,9 @@ inline constexpr char kReportSchema[] = "assay.report/1";
 // The `utility` of a failure that belongs to no case, such as ranks that could not start.
 inline constexpr char kHarnessUtility[] = "assay";
 
+// That may time one row. The gate's work on the row grows with their number.
+inline constexpr int kMostProcesses = 32;
+
 // One contender on one piece of work.
 struct Row {
   std::string utility;
@@ -62,6 +65,8 @@ struct Measurement {
   // For each round, the share of its time in which the machine ran other work on our cores.
   std::vector<double> contention;
   Paces paces;  // Empty off the CPU.
+  // For each round, the number of the process that timed it. Empty if one timed them all.
+  std::vector<double> process;
   std::int64_t bytes_moved = 0;
   std::int64_t host_peak_bytes = 0;
   std::int64_t device_peak_bytes = 0;

@@ -76,7 +76,7 @@ void Response::refit() {
     const auto mean = [&](const std::vector<double>& logs) {
       return std::inner_product(logs.begin(), logs.end(), weights.begin(), 0.0) / total;
     };
-    const auto& [values, cause] = logs_[s];
+    const auto& [values, cause, groups] = logs_[s];
     const double usual = mean(values);
     std::ranges::transform(cause, centre.begin(), mean);
     for (std::size_t i = 0; i < values.size(); ++i) {
@@ -100,7 +100,7 @@ void Response::refit() {
 }
 
 Estimate Response::level(std::size_t series) const {
-  Estimate estimate = typical_of_logs(residuals(logs_.at(series)));
+  Estimate estimate = typical_of_logs(residuals(logs_.at(series)), logs_[series].groups);
   estimate.variance *= overfit_;
   estimate.freedom /= overfit_;
   return estimate;

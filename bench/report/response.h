@@ -11,6 +11,7 @@ namespace assay::bench {
 struct Series {
   std::vector<double> values;
   std::vector<std::vector<double>> causes;
+  std::vector<double> groups;  // As `typical` takes them.
 };
 
 // How values follow their causes: as a product of powers of them. The exponents are fitted to the

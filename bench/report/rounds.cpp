@@ -13,7 +13,8 @@ Measurement undisturbed(Measurement measurement, double most) {
   if (measurement.contention.empty()) return measurement;
 
   const std::vector<double> contention = measurement.contention;
-  std::vector lists{&measurement.seconds, &measurement.floor_rounds, &measurement.contention};
+  std::vector lists{&measurement.seconds, &measurement.floor_rounds, &measurement.contention,
+                    &measurement.process};
   for (auto& [job, times] : measurement.paces) lists.push_back(&times);
   for (std::vector<double>* values : lists) {
     if (values->size() != rounds) continue;
@@ -26,8 +27,17 @@ Measurement undisturbed(Measurement measurement, double most) {
   return measurement;
 }
 
+Estimate typical_in(const Measurement& measurement, const std::vector<double>& values) {
+  return values.size() == measurement.process.size() ? typical(values, measurement.process)
+                                                     : typical(values);
+}
+
+Estimate typical_time(const Measurement& measurement) {
+  return typical_in(measurement, measurement.seconds);
+}
+
 Series paced(const Measurement& measurement) {
-  Series series{measurement.seconds};
+  Series series{.values = measurement.seconds, .groups = measurement.process};
   for (const auto& [job, times] : measurement.paces) series.causes.push_back(times);
   return series;
 }

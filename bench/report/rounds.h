@@ -17,6 +17,10 @@ double usual_contention(const Measurement& measurement);
 // Without the rounds whose contention is above `most`. Lists that lack a value for each round go.
 Measurement undisturbed(Measurement measurement, double most);
 
+// Of values from a measurement's rounds, allowing for the processes that they came from.
+Estimate typical_in(const Measurement& measurement, const std::vector<double>& values);
+Estimate typical_time(const Measurement& measurement);
+
 // Its times, with its paces as their causes.
 Series paced(const Measurement& measurement);
 

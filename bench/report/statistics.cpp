@@ -6,11 +6,14 @@
 #include <boost/math/statistics/univariate_statistics.hpp>
 #include <cmath>
 #include <limits>
+#include <set>
+#include <utility>
 
 namespace assay::bench {
 namespace {
 
 namespace policies = boost::math::policies;
+namespace statistics = boost::math::statistics;
 
 // Six digits are plenty, and several times quicker than the default.
 using StudentsT = boost::math::students_t_distribution<
@@ -18,6 +21,20 @@ using StudentsT = boost::math::students_t_distribution<
 
 // Beyond this, a few rounds cannot tell a correlation from a trend.
 constexpr double kMostLikeness = 0.75;
+
+Estimate trimmed_mean(std::vector<double> logs) {
+  if (logs.size() < 2) return {logs.at(0), std::numeric_limits<double>::infinity()};
+
+  std::vector<double> sorted = logs;
+  std::sort(sorted.begin(), sorted.end());
+  const auto trimmed = static_cast<std::ptrdiff_t>(logs.size() / 5);
+  const auto first = sorted.begin() + trimmed, last = sorted.end() - trimmed;
+  for (double& log : logs) log = std::clamp(log, *first, *(last - 1));
+
+  const auto all = static_cast<double>(logs.size()), kept = static_cast<double>(last - first);
+  return {statistics::mean(first, last),
+          statistics::variance(logs) * all / (kept * (kept - 1)) * redundancy(logs), kept - 1};
+}
 
 }  // namespace
 
@@ -34,7 +51,6 @@ Interval Estimate::interval(double risk_low, double risk_high) const {
 }
 
 double redundancy(const std::vector<double>& values) {
-  namespace statistics = boost::math::statistics;
   const double spread = statistics::variance(values);
   if (spread <= 0) return 1;
   const std::vector<double> earlier(values.begin(), values.end() - 1),
@@ -44,21 +60,26 @@ double redundancy(const std::vector<double>& values) {
   return (1 + likeness) / (1 - likeness);
 }
 
-Estimate typical(const std::vector<double>& values) { return typical_of_logs(logarithms(values)); }
+Estimate typical(const std::vector<double>& values, const std::vector<double>& groups) {
+  return typical_of_logs(logarithms(values), groups);
+}
 
-Estimate typical_of_logs(std::vector<double> logs) {
-  namespace statistics = boost::math::statistics;
-  if (logs.size() < 2) return {logs.at(0), std::numeric_limits<double>::infinity()};
+Estimate typical_of_logs(const std::vector<double>& logs, const std::vector<double>& groups) {
+  const Estimate within = trimmed_mean(logs);
+  const std::set<double> labels(groups.begin(), groups.end());
+  if (labels.size() < 2) return within;
 
-  std::vector<double> sorted = logs;
-  std::sort(sorted.begin(), sorted.end());
-  const auto trimmed = static_cast<std::ptrdiff_t>(logs.size() / 5);
-  const auto first = sorted.begin() + trimmed, last = sorted.end() - trimmed;
-  for (double& log : logs) log = std::clamp(log, *first, *(last - 1));
-
-  const auto all = static_cast<double>(logs.size()), kept = static_cast<double>(last - first);
-  return {statistics::mean(first, last),
-          statistics::variance(logs) * all / (kept * (kept - 1)) * redundancy(logs), kept - 1};
+  std::vector<double> without_each;
+  for (const double label : labels) {
+    std::vector<double> others;
+    for (std::size_t i = 0; i < logs.size(); ++i) {
+      if (groups.at(i) != label) others.push_back(logs[i]);
+    }
+    without_each.push_back(trimmed_mean(std::move(others)).log);
+  }
+  const auto freedom = static_cast<double>(labels.size() - 1);
+  const double excess = freedom * statistics::variance(without_each) - within.variance;
+  return excess > 0 ? within / Estimate{0, excess, freedom} : within;
 }
 
 Estimate operator/(const Estimate& numerator, const Estimate& denominator) {

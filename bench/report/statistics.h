@@ -29,8 +29,11 @@ struct Estimate {
 // The mean of the middle 60% of positive values, so that a disturbed round does not count, with
 // Yuen's error. The values are in the order of time, and the error grows where each resembles the
 // one before. One value has an infinite error.
-Estimate typical(const std::vector<double>& values);
-Estimate typical_of_logs(std::vector<double> logs);
+//
+// `groups`, unless empty, has a label for each value. Those with one label may share an error, as
+// the rounds of a process do, so the error is at least the jackknife's over the groups.
+Estimate typical(const std::vector<double>& values, const std::vector<double>& groups = {});
+Estimate typical_of_logs(const std::vector<double>& logs, const std::vector<double>& groups = {});
 
 // How many of these values, in the order of time, say as much as one independent value would.
 double redundancy(const std::vector<double>& values);

@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <cmath>
 #include <unordered_set>
 
 #include "bench/report/field.h"
@@ -79,6 +80,16 @@ Paces read_paces(const Field& in) {
   return paces;
 }
 
+std::vector<double> read_process(const Field& in, std::size_t rounds) {
+  const std::vector<double> process = in.all_at_least(0);
+  if (process.size() != rounds) in.refuse("must have a number for each round");
+  if (std::ranges::any_of(process,
+                          [](double n) { return n >= kMostProcesses || n != std::floor(n); })) {
+    in.refuse(fmt::format("must hold whole numbers below {}", kMostProcesses));
+  }
+  return process;
+}
+
 Measurement read_measurement(const Field& in) {
   Measurement measurement{.row = read_row(in),
                           .seconds = in.at("seconds").all_positive(),
@@ -92,6 +103,9 @@ Measurement read_measurement(const Field& in) {
   measurement.device_peak_bytes = std::min(peak, bytes_if(in.find("device_peak_bytes")));
   measurement.host_peak_bytes = peak - measurement.device_peak_bytes;
   if (const auto shares = in.find("contention")) measurement.contention = shares->all_at_least(0);
+  if (const auto process = in.find("process")) {
+    measurement.process = read_process(*process, measurement.seconds.size());
+  }
   if (const auto anchor = in.find("anchor_seconds")) {
     measurement.anchor_seconds = anchor->all_positive();
   }

@@ -6,6 +6,7 @@
 
 #include "bench/cli/repeat.h"
 #include "bench/report/failures.h"
+#include "bench/report/pool.h"
 #include "bench/report/terminal.h"
 #include "bench/supervise/candidate.h"
 #include "bench/supervise/shrink.h"
@@ -31,7 +32,6 @@ Report run_others(Job job, Nursery* nursery) {
     job.grouped = true;
     supervise(job, report, nursery);
   }
-  add_repeats(job, report);
   return report;
 }
 
@@ -47,8 +47,39 @@ Report verify_and_time(Job job, Nursery* nursery) {
   return report;
 }
 
+// Whatever the first process timed, the others check and time again. They do not come from the
+// nursery, whose children all have one layout in memory.
+Report in_each_process(Report (&run)(Job, Nursery*), Job job, Nursery* nursery) {
+  const int rounds = job.rounds,
+            processes = job.budget > 0 ? job.processes : std::min(job.processes, rounds);
+  const auto share_of = [&](int process) {
+    return std::max(1, (rounds + processes - 1 - process) / processes);
+  };
+  job.budget /= processes;
+  job.rounds = share_of(0);
+  Report report = run(job, nursery);
+  job.device = report.environment.value("device", job.device);
+  for (int process = 1; process < processes && !report.measurements.empty(); ++process) {
+    if (job.candidate && count(report, Status::kFail) > 0) break;
+    job.rounds = share_of(process);
+    job.again.clear();
+    for (const Measurement& timed : report.measurements) {
+      job.again[timed.row.work()].insert(timed.row.contender);
+    }
+    try {
+      pool(report, run(job, nullptr));
+    } catch (const InputError& error) {
+      report.checks.push_back(
+          {harness_row(job, "start again", job.device, 1), Status::kFail, error.what()});
+      break;
+    }
+  }
+  add_repeats(job, report);
+  return report;
+}
+
 Report run_candidate(const Job& job, const Candidate& candidate, Nursery* nursery) {
-  Report report = verify_and_time(job, nursery);
+  Report report = in_each_process(verify_and_time, job, nursery);
   const int failed = count(report, Status::kFail), skipped = count(report, Status::kSkipped);
   const int passed = static_cast<int>(report.checks.size()) - failed - skipped;
   fmt::print(stderr, "{} for {} {}: {} passed, {} failed, {} skipped\n", printable(candidate.name),
@@ -64,7 +95,6 @@ Report run_candidate(const Job& job, const Candidate& candidate, Nursery* nurser
   if (failed == 0) return report;
 
   report.measurements.clear();
-  add_repeats(job, report);
   if (!job.failures.empty() && job.replay.empty()) {
     shrink(job, *std::ranges::min_element(report.checks, tells_more), nursery);
   }
@@ -74,7 +104,7 @@ Report run_candidate(const Job& job, const Candidate& candidate, Nursery* nurser
 }  // namespace
 
 Report run_contest(Job job) {
-  if (job.candidates.empty()) return run_others(job, nullptr);
+  if (job.candidates.empty()) return in_each_process(run_others, job, nullptr);
 
   std::optional<Nursery> started;
   Nursery* nursery = job.device == "cuda" ? nullptr : &started.emplace();
@@ -84,7 +114,7 @@ Report run_contest(Job job) {
     theirs.push_back(run_candidate(job, candidate, nursery));
   }
   job.candidate.reset();
-  Report report = run_others(job, nursery);
+  Report report = in_each_process(run_others, job, nursery);
   for (const Report& part : theirs) {
     std::ranges::copy(part.checks, std::back_inserter(report.checks));
     std::ranges::copy(part.measurements, std::back_inserter(report.measurements));

@@ -63,6 +63,7 @@ struct Job {
   std::string goldens;
   std::string model;
   int ranks = 1;
+  int processes = 1;  // That time each workload, one after another.
   int rounds = 7;     // The fewest.
   double budget = 0;  // Seconds of timing for one utility, within which rounds may be added.
   double timeout = 120;
@@ -75,6 +76,8 @@ struct Job {
   bool grouped = false;   // Run the cases that need a process group, rather than the others.
   bool external = false;  // The user's own torchrun started the ranks.
   std::string scratch;
+  // After the first process: by Row::work, the contenders that it timed. No others run.
+  std::map<std::string, std::set<std::string>> again;
   std::set<std::string> finished;             // Tasks that an earlier launch completed.
   std::map<std::string, std::string> faults;  // Rows not to run again, each with what it did.
   std::optional<std::size_t> candidate;       // The one of `candidates` that runs, and runs alone.
@@ -88,6 +91,6 @@ NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Job, command, names, cases, candidates, impor
                                    given_up, trials, shrink_seconds, device, size, backend,
                                    originals, goldens, model, ranks, rounds, budget, timeout,
                                    share_gpu, compiled, peers, check, grouped, external, scratch,
-                                   finished, faults)
+                                   finished, faults, processes, again)
 
 }  // namespace assay::bench

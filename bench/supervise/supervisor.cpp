@@ -12,12 +12,20 @@
 
 namespace assay::bench {
 
+Row harness_row(const Job& job, const std::string& step, const std::string& device, int ranks) {
+  return {.utility = kHarnessUtility,
+          .case_name = step,
+          .contender = job.candidate ? candidates_of(job).at(*job.candidate).name : "tuned",
+          .device = device,
+          .ranks = ranks};
+}
+
 Supervised supervise(Job job, Report& report, Nursery* nursery) {
   const int ranks = job.grouped ? job.ranks : 1;
   Ledger ledger(ranks);
   Progress progress;
   const std::string who = job.candidate ? candidates_of(job).at(*job.candidate).name + " " : "";
-  bool timing = false;
+  bool timing = !job.again.empty();
   const auto on_event = [&](int rank, const Json& event) {
     ledger.heard(rank, event);
     if (rank != 0) return;
@@ -52,11 +60,8 @@ Supervised supervise(Job job, Report& report, Nursery* nursery) {
 
   if (fault && fault->task.empty()) {
     if (ledger.tasks() == 0 && !job.grouped) throw InputError(fault->reason);
-    const Row row{.utility = kHarnessUtility,
-                  .case_name = "start",
-                  .contender = job.candidate ? candidates_of(job).at(*job.candidate).name : "tuned",
-                  .device = report.environment.value("device", job.device),
-                  .ranks = ranks};
+    const Row row =
+        harness_row(job, "start", report.environment.value("device", job.device), ranks);
     report.checks.push_back({row, Status::kFail, fault->reason});
   }
   return {ledger.has_grouped_cases(), job.given_up};

@@ -15,4 +15,7 @@ struct Supervised {
 // launches them again for the rest.
 Supervised supervise(Job job, Report& report, Nursery* nursery = nullptr);
 
+// The row of a failure that belongs to no case.
+Row harness_row(const Job& job, const std::string& step, const std::string& device, int ranks);
+
 }  // namespace assay::bench

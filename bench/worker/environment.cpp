@@ -52,6 +52,7 @@ Json describe_environment(const Worker& worker) {
           {"command", job.command},
           {"size", job.size},
           {"ranks", job.ranks},
+          {"processes", job.processes},
           {"model", job.model.empty() ? Json() : Json(job.model)},
           {"candidates", job.candidates},
           {"imports", job.imports},

@@ -49,8 +49,10 @@ class Planner {
       // Building a saved input once shows whether it fits its case.
       if (!job_.replay.empty()) static_cast<void>(Inputs(worker_, task, 0));
       workloads[task.record.ptr()] += task.is_workload() && fits_world(task);
+      if (!job_.again.empty() && !job_.again.contains(row(task, "").work())) continue;
       if (is_grouped(task) == job_.grouped) {
         guest != nullptr ? add_candidate(task, *guest) : add_contenders(task);
+        std::erase_if(task.contenders, [&](auto& contender) { return is_left_out(contender.row); });
         plan.tasks.push_back(std::move(task));
       } else if (is_grouped(task)) {
         plan.grouped.push_back(std::move(task));
@@ -74,6 +76,12 @@ class Planner {
   }
 
   static bool is_grouped(const Task& task) { return !task.spec.attr("worlds").is_none(); }
+
+  bool is_left_out(const Row& row) const {
+    const auto work = job_.again.find(row.work());
+    return !job_.again.empty() &&
+           (work == job_.again.end() || !work->second.contains(row.contender));
+  }
 
   bool fits_world(const Task& task) const {
     return !is_grouped(task) || task.spec.attr("worlds").contains(job_.ranks);

@@ -167,6 +167,7 @@ def test_each_gpu_gets_a_rank_and_a_machine_without_gets_several(nightly):
     nightly(gpus="H100,H100,H100")
     assert nightly.option("run", "--ranks") == "3"
     assert nightly.option("run", "--size") == "full"
+    assert nightly.option("run", "--processes") == "4"
     nightly("--device", "cpu", gpus="H100,H100,H100")
     assert nightly.option("run", "--ranks") in ("2", "4")
 

@@ -28,7 +28,7 @@ def test_two_nights_pass_and_a_planted_slowdown_fails_by_name(tmp_path):
         print(run.stdout, run.stderr)
         return run
 
-    options = ["--device", "cpu", "--size", "small", "--policy", policy]
+    options = ["--device", "cpu", "--size", "small", "--processes", "2", "--policy", policy]
     first = nightly(*options)
     assert first.returncode == 0
     assert "no baseline" in first.stdout

@@ -143,6 +143,25 @@ def test_scattered_rounds_cannot_be_judged(gate, make):
     assert "too noisy" in judged.out
 
 
+@pytest.mark.parametrize("paced", [False, True])
+def test_many_rounds_from_processes_that_disagree_prove_no_regression(gate, make, paced):
+    generator = random.Random(1)
+
+    def timed(*levels):
+        report = make.timed({"whiten": 1})
+        row = report["measurements"][0]
+        row["seconds"] = [x for ms in levels for x in rounds(generator, ms, 0.02, 100)]
+        row["process"] = [process for process in range(len(levels)) for _ in range(100)]
+        row["paces"] = {"scalar": [1000] * len(row["seconds"])} if paced else {}
+        return report
+
+    baseline, unsure = timed(1, 1, 1, 1), timed(1, 1.3, 1.05, 1.2)
+    assert gate(timed(1.13, 1.13, 1.13, 1.13), baseline).code == 1
+    assert gate(unsure, baseline).code == 3
+    del unsure["measurements"][0]["process"]
+    assert gate(unsure, baseline).code == 1
+
+
 def test_one_stalled_round_is_neither_a_regression_nor_a_doubt(gate, make):
     stalled = make.timed(TIMES)
     stalled["measurements"][0]["seconds"][3] *= 50
