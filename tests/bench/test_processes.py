@@ -34,7 +34,9 @@ def test_only_what_was_timed_runs_again(pooled, pids):
     assert pooled.statuses(utility="untimed") == pooled.statuses(utility="right") == {"pass"}
 
 
-@pytest.mark.parametrize("utility", ["wrong_at_first", "wrong_later", "crashes_later", "gone_later"])
+@pytest.mark.parametrize(
+    "utility", ["wrong_at_first", "wrong_later", "crashes_later", "gone_later"]
+)
 def test_a_failure_in_any_process_fails_the_row(pooled, utility):
     assert pooled.code == 1
     (check,) = pooled.checks(utility=utility)
