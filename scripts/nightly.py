@@ -73,15 +73,8 @@ def dispatch() -> int:
     if options.out is not None:
         parser.error("--out cannot be set: the report goes to latest/report.json in the history")
     originals = options.originals or os.getenv("ASSAY_ORIGINALS")
-    request = Request(
-        options.device,
-        options.size,
-        options.ranks,
-        options.processes,
-        originals,
-        options.policy,
-        rest,
-    )
+    rest = ["--processes", str(options.processes), *rest]
+    request = Request(options.device, options.size, options.ranks, originals, options.policy, rest)
     return run_night(History(options.history), request)
 
 

@@ -21,7 +21,6 @@ class Request:
     device: str
     size: str
     ranks: int | None
-    processes: int
     originals: str | None
     policy: Path | None
     others: list[str]
@@ -31,7 +30,6 @@ class Request:
 def _run_arguments(request: Request) -> list[str]:
     ranks = choose_ranks(request.device, request.ranks)
     arguments = ["--device", request.device, "--size", request.size, "--ranks", str(ranks)]
-    arguments += ["--processes", str(request.processes)]
     fetched = ROOT / "originals"
     if originals := request.originals or (fetched.is_dir() and as_typed(fetched)):
         arguments += ["--originals", originals]
