@@ -3,7 +3,6 @@
 #include <fmt/format.h>
 
 #include <algorithm>
-#include <cmath>
 #include <map>
 
 #include "bench/gate/time.h"
@@ -12,10 +11,11 @@
 namespace assay::bench::gate {
 namespace {
 
-Estimate time_over(const Measurement& row, const std::vector<double>& others) {
-  if (others.size() == row.seconds.size()) return typical_in(row, ratios(row.seconds, others));
-  return typical_time(row) /
-         (others.size() > 1 ? typical(others) : Estimate{std::log(others.front())});
+// Round by round if the others have as many, and otherwise over their typical value.
+Estimate time_over(const Measurement& row, const std::vector<double>& others,
+                   const Estimate& typical_other) {
+  return others.size() == row.seconds.size() ? typical_in(row, ratios(row.seconds, others))
+                                             : typical_time(row) / typical_other;
 }
 
 struct Limit {
@@ -54,15 +54,15 @@ void judge_row(const Demand& demand, const Measurement& row, const Index& index,
     } else if ((*original)->seconds.size() < kFewestRounds) {
       doubt("too few rounds of the original to judge a demand");
     } else {
-      hold_to({"speed-up over the original", *least, true}, time_over(**original, row.seconds), row,
-              rows, findings);
+      hold_to({"speed-up over the original", *least, true},
+              time_over(**original, row.seconds, typical_time(row)), row, rows, findings);
     }
   }
   if (const auto most = demand.max_floor_ratio) {
     if (row.floor_rounds.empty())
       return doubt("a distance from the floor is demanded, but it has none");
-    hold_to({"distance from the floor", *most, false}, time_over(row, row.floor_rounds), row, rows,
-            findings);
+    hold_to({"distance from the floor", *most, false},
+            time_over(row, row.floor_rounds, typical_floor(row)), row, rows, findings);
   }
 }
 

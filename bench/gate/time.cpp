@@ -40,8 +40,7 @@ struct Rounds {
   std::optional<Estimate> floor_change(bool paced) const {
     if (before.floor_rounds.empty() || after.floor_rounds.empty()) return std::nullopt;
     const auto floor = [&](const Measurement& m) {
-      Estimate estimate = typical_in(m, m.floor_rounds);
-      if (m.floor_rounds.size() == 1) estimate.variance = 0;  // A report may give no more.
+      const Estimate estimate = typical_floor(m);
       if (!paced) return estimate;
       const auto memory = m.paces.find("memory");
       return estimate / typical_in(m, (memory == m.paces.end() ? m.paces.begin() : memory)->second);

@@ -21,9 +21,7 @@ Figure figure_of(const Estimate& estimate, bool with_spread) {
 std::optional<Figure> floor_ratio(const Measurement& measurement) {
   const std::vector<double>& rounds = measurement.floor_rounds;
   if (rounds.empty() || std::ranges::min(rounds) <= 0) return {};
-  Estimate floor = typical_in(measurement, rounds);
-  if (rounds.size() == 1) floor.variance = 0;  // The report gave only the median.
-  return figure_of(typical_time(measurement) / floor, has_spread(measurement));
+  return figure_of(typical_time(measurement) / typical_floor(measurement), has_spread(measurement));
 }
 
 }  // namespace

@@ -36,6 +36,12 @@ Estimate typical_time(const Measurement& measurement) {
   return typical_in(measurement, measurement.seconds);
 }
 
+Estimate typical_floor(const Measurement& measurement) {
+  Estimate floor = typical_in(measurement, measurement.floor_rounds);
+  if (measurement.floor_rounds.size() == 1) floor.variance = 0;
+  return floor;
+}
+
 Series paced(const Measurement& measurement) {
   Series series{.values = measurement.seconds, .groups = measurement.process};
   for (const auto& [job, times] : measurement.paces) series.causes.push_back(times);

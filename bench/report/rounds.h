@@ -21,6 +21,9 @@ Measurement undisturbed(Measurement measurement, double most);
 Estimate typical_in(const Measurement& measurement, const std::vector<double>& values);
 Estimate typical_time(const Measurement& measurement);
 
+// Of at least one round. A single value is taken as exact, since a report may give only the median.
+Estimate typical_floor(const Measurement& measurement);
+
 // Its times, with its paces as their causes.
 Series paced(const Measurement& measurement);
 

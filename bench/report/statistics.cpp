@@ -22,17 +22,21 @@ using StudentsT = boost::math::students_t_distribution<
 // Beyond this, a few rounds cannot tell a correlation from a trend.
 constexpr double kMostLikeness = 0.75;
 
+// Sorted, and without a fifth at each end.
+std::vector<double> middle_of(std::vector<double> values) {
+  std::sort(values.begin(), values.end());
+  const auto trimmed = static_cast<std::ptrdiff_t>(values.size() / 5);
+  return {values.begin() + trimmed, values.end() - trimmed};
+}
+
 Estimate trimmed_mean(std::vector<double> logs) {
   if (logs.size() < 2) return {logs.at(0), std::numeric_limits<double>::infinity()};
 
-  std::vector<double> sorted = logs;
-  std::sort(sorted.begin(), sorted.end());
-  const auto trimmed = static_cast<std::ptrdiff_t>(logs.size() / 5);
-  const auto first = sorted.begin() + trimmed, last = sorted.end() - trimmed;
-  for (double& log : logs) log = std::clamp(log, *first, *(last - 1));
+  const std::vector<double> middle = middle_of(logs);
+  for (double& log : logs) log = std::clamp(log, middle.front(), middle.back());
 
-  const auto all = static_cast<double>(logs.size()), kept = static_cast<double>(last - first);
-  return {statistics::mean(first, last),
+  const auto all = static_cast<double>(logs.size()), kept = static_cast<double>(middle.size());
+  return {statistics::mean(middle),
           statistics::variance(logs) * all / (kept * (kept - 1)) * redundancy(logs), kept - 1};
 }
 
@@ -75,7 +79,7 @@ Estimate typical_of_logs(const std::vector<double>& logs, const std::vector<doub
     for (std::size_t i = 0; i < logs.size(); ++i) {
       if (groups.at(i) != label) others.push_back(logs[i]);
     }
-    without_each.push_back(trimmed_mean(std::move(others)).log);
+    without_each.push_back(statistics::mean(middle_of(std::move(others))));
   }
   const auto freedom = static_cast<double>(labels.size() - 1);
   const double excess = freedom * statistics::variance(without_each) - within.variance;

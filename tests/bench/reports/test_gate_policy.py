@@ -55,6 +55,23 @@ def test_demands_hold_whatever_the_baseline_did(gate, make, demand, code):
     assert gate(make.timed(TIMES), make.timed(TIMES), policy).code == code
 
 
+@pytest.mark.parametrize(
+    ("demand", "code"),
+    [
+        ({"speedup_over_original": 3.5}, 0),
+        ({"speedup_over_original": 4.5}, 1),
+        ({"max_floor_ratio": 2.2}, 0),
+        ({"max_floor_ratio": 1.8}, 1),
+    ],
+)
+def test_demands_are_judged_on_rounds_that_do_not_pair_up(gate, make, demand, code):
+    report = make.timed({"whiten": 1})
+    tuned, original = report["measurements"]
+    original["seconds"] *= 2
+    tuned["floor_rounds"] = [4.9e-4, 5e-4, 5.1e-4] * 3
+    assert gate(report, report, make.policy(demands=[{"match": "whiten"} | demand])).code == code
+
+
 def test_a_demand_missed_beside_a_busy_neighbour_cannot_be_judged(gate, make):
     report = make.timed(TIMES)
     report["measurements"][0]["contention"] = [0.5] * 7
