@@ -27,6 +27,7 @@ add_library(
   report/report.cpp
   report/response.cpp
   report/rounds.cpp
+  report/skipped_work.cpp
   report/statistics.cpp
   report/stored.cpp
   report/terminal.cpp

@@ -4,6 +4,8 @@
 #include <map>
 #include <string>
 
+#include "bench/report/skipped_work.h"
+
 namespace assay::bench {
 namespace {
 
@@ -60,6 +62,7 @@ void pool(Report& report, const Report& later) {
 
   std::erase_if(report.measurements, [&](auto& row) { return !timed.contains(row.row.id()); });
   for (Measurement& row : report.measurements) pool(row, *timed.at(row.row.id()));
+  fail_skipped_work(report);  // No one process may have had the rounds to show it.
 }
 
 }  // namespace assay::bench

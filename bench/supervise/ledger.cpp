@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "bench/report/skipped_work.h"
+
 namespace assay::bench {
 namespace {
 
@@ -18,14 +20,6 @@ std::vector<T> from_all(const std::map<std::string, std::map<int, T>>& results, 
     for (const auto& [rank, result] : found->second) all.push_back(result);
   }
   return all;
-}
-
-// A result cached on part of the input passes every check, but shows here. assay's own kernels
-// run so near the floor that a busy machine, by slowing the probe, would fail them.
-bool skipped_work(const Measurement& measurement) {
-  const std::vector<double>& floors = measurement.floor_rounds;
-  return measurement.row.contender.starts_with("candidate") && floors.size() >= 3 &&
-         median(measurement.seconds) < *std::min_element(floors.begin(), floors.end()) / 2;
 }
 
 }  // namespace
@@ -106,18 +100,12 @@ void Ledger::add_to(Report& report) const {
       }
       const auto timed = from_all(measurements_, row, ranks_);
       if (check.status < Status::kSkipped && !timed.empty()) {
-        Measurement measurement = merge(timed);
-        if (skipped_work(measurement)) {
-          check.status = Status::kFail;
-          check.reason =
-              "it took under half the time that moving its bytes takes, so it skipped work";
-        } else {
-          report.measurements.push_back(std::move(measurement));
-        }
+        report.measurements.push_back(merge(timed));
       }
       report.checks.push_back(std::move(check));
     }
   }
+  fail_skipped_work(report);
 }
 
 std::size_t Ledger::tasks_done() const {

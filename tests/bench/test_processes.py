@@ -64,6 +64,20 @@ def test_a_candidate_keeps_its_anchor_in_every_process(assay, candidates):
     assert len(row["anchor_seconds"]) == len(row["floor_rounds"]) == 4
 
 
+@pytest.mark.parametrize("processes", [1, 3])
+def test_a_candidate_far_below_the_floor_fails_however_its_rounds_are_shared(
+    assay, candidates, processes
+):
+    options = ["--device=cpu", f"--processes={processes}", "--rounds=3"]
+    options += candidates("double", "floor_catalog.py", ["double"])
+    run = assay("run", *options, ASSAY_CATALOG="floor_catalog")
+    assert run.code == 1
+    (failure,) = run.checks(status="fail")
+    assert failure["contender"] == "candidate:floor_catalog.py:double"
+    assert "skipped work" in failure["reason"]
+    assert not run.measurements(contender=failure["contender"])
+
+
 def test_a_process_that_cannot_start_loses_nothing_of_the_first(assay, tmp_path):
     options = ["gone_later", "--device=cpu", "--processes=2", "--rounds=2"]
     run = assay("run", *options, ASSAY_CATALOG="process_catalog", PID_FOLDER=tmp_path)
