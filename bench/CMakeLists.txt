@@ -47,9 +47,10 @@ add_library(
 target_include_directories(assay_harness PUBLIC "${PROJECT_SOURCE_DIR}")
 target_link_libraries(assay_harness PUBLIC fmt::fmt-header-only nlohmann_json::nlohmann_json
                       PRIVATE Boost::headers)
-# Only parsing is hot, and this halves the time to compile the rest.
+# Only parsing and fitting are hot, and this halves the time to compile the rest.
 target_compile_options(assay_harness PUBLIC -O1)
-set_source_files_properties(report/json.cpp PROPERTIES COMPILE_OPTIONS -O2)
+set_source_files_properties(report/json.cpp report/response.cpp report/statistics.cpp
+                            PROPERTIES COMPILE_OPTIONS -O2)
 add_subdirectory(render)
 set_source_files_properties(supervise/installation.cpp PROPERTIES COMPILE_DEFINITIONS
                             "ASSAY_BUILD_PYTHON=\"${Python_EXECUTABLE}\"")

@@ -6,7 +6,9 @@
 #include <boost/math/statistics/univariate_statistics.hpp>
 #include <cmath>
 #include <limits>
+#include <numeric>
 #include <set>
+#include <span>
 #include <utility>
 
 namespace assay::bench {
@@ -22,21 +24,27 @@ using StudentsT = boost::math::students_t_distribution<
 // Beyond this, a few rounds cannot tell a correlation from a trend.
 constexpr double kMostLikeness = 0.75;
 
-// Sorted, and without a fifth at each end.
-std::vector<double> middle_of(std::vector<double> values) {
-  std::sort(values.begin(), values.end());
-  const auto trimmed = static_cast<std::ptrdiff_t>(values.size() / 5);
-  return {values.begin() + trimmed, values.end() - trimmed};
+// Without a fifth at each end.
+std::span<const double> middle_of(std::span<const double> sorted) {
+  const std::size_t trimmed = sorted.size() / 5;
+  return sorted.subspan(trimmed, sorted.size() - 2 * trimmed);
+}
+
+// Boost's divides at every value, which is slow.
+double mean_of(std::span<const double> values) {
+  return std::reduce(values.begin(), values.end()) / static_cast<double>(values.size());
 }
 
 Estimate trimmed_mean(std::vector<double> logs) {
   if (logs.size() < 2) return {logs.at(0), std::numeric_limits<double>::infinity()};
 
-  const std::vector<double> middle = middle_of(logs);
+  std::vector<double> sorted = logs;
+  std::ranges::sort(sorted);
+  const std::span middle = middle_of(sorted);
   for (double& log : logs) log = std::clamp(log, middle.front(), middle.back());
 
   const auto all = static_cast<double>(logs.size()), kept = static_cast<double>(middle.size());
-  return {statistics::mean(middle),
+  return {mean_of(middle),
           statistics::variance(logs) * all / (kept * (kept - 1)) * redundancy(logs), kept - 1};
 }
 
@@ -73,13 +81,17 @@ Estimate typical_of_logs(const std::vector<double>& logs, const std::vector<doub
   const std::set<double> labels(groups.begin(), groups.end());
   if (labels.size() < 2) return within;
 
-  std::vector<double> without_each;
+  std::vector<std::pair<double, double>> sorted(logs.size());
+  for (std::size_t i = 0; i < logs.size(); ++i) sorted[i] = {logs[i], groups.at(i)};
+  std::ranges::sort(sorted);
+
+  std::vector<double> without_each, others;
   for (const double label : labels) {
-    std::vector<double> others;
-    for (std::size_t i = 0; i < logs.size(); ++i) {
-      if (groups.at(i) != label) others.push_back(logs[i]);
+    others.clear();
+    for (const auto& [log, group] : sorted) {
+      if (group != label) others.push_back(log);
     }
-    without_each.push_back(statistics::mean(middle_of(std::move(others))));
+    without_each.push_back(mean_of(middle_of(others)));
   }
   const auto freedom = static_cast<double>(labels.size() - 1);
   const double excess = freedom * statistics::variance(without_each) - within.variance;
