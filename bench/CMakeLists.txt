@@ -74,6 +74,7 @@ add_executable(
   measure/layout.cpp
   measure/measure.cpp
   measure/pace.cpp
+  measure/seating.cpp
   measure/timing.cpp
   verify/compare.cpp
   verify/golden.cpp

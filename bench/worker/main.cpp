@@ -2,6 +2,7 @@
 
 #include <csignal>
 
+#include "bench/measure/seating.h"
 #include "bench/supervise/installation.h"
 #include "bench/supervise/nursery.h"
 #include "bench/verify/record.h"
@@ -43,6 +44,7 @@ void work(Ranks& ranks, bool& started) {
   if (job.command == "list") return list(ranks.channel());
 
   Device device(job, ranks.rank());
+  if (job.grouped && !device.is_cuda()) seat_rank(job, ranks.rank());
   if (job.grouped) ranks.form_group(device.backend());
   const Worker worker{job, ranks, device};
   Plan plan = make_plan(worker);

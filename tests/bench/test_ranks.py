@@ -1,5 +1,7 @@
 """Real processes under torchrun: their results merge, and their faults are named."""
 
+import json
+import os
 import socket
 import subprocess
 import sys
@@ -92,6 +94,22 @@ def test_two_runs_at_once_do_not_collide(assay):
 
     with ThreadPoolExecutor(2) as pool:
         assert [finished.statuses() for finished in pool.map(run, range(2))] == [{"pass"}] * 2
+
+
+@pytest.mark.parametrize("fits", [True, False])
+def test_a_cpu_rank_keeps_to_its_own_cores_if_its_threads_fit(assay, tmp_path, fits):
+    cores = sorted(os.sched_getaffinity(0))
+    half = len(cores) // 2
+    settings = {"OMP_NUM_THREADS": 1 if fits else half + 1, "MKL_DYNAMIC": "false"}
+    run = assay(
+        "verify", "first", "--ranks=2", "--device=cpu", SEAT_FOLDER=tmp_path, **settings, **SUMS
+    )
+    assert run.code == 0
+    for rank in range(2):
+        own = cores[rank * half :][:half] if fits and half else cores
+        seats = json.loads((tmp_path / str(rank)).read_text())
+        assert len(seats) > 1  # Gloo's threads too.
+        assert seats == [[os.SCHED_BATCH, own]] * len(seats)
 
 
 def under_two_agents(assay, out, *names):
