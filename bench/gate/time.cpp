@@ -125,7 +125,7 @@ struct Testimony {
     if (changes.size() < 2) return machine >= 0;
     const auto moved = [&](const Estimate& other) { return other.log / machine > 0.5; };
     return std::any_of(changes.begin() + 1, changes.end(), moved) ||
-           (changes.size() == 2 && !floor_leads);
+           (changes.size() == 2 && !floor_leads && machine >= 0);
   }
 };
 
@@ -163,14 +163,24 @@ Measurement with_fair_paces(Pair row, const Witnesses& witnesses) {
   return after;
 }
 
-// A yardstick feels some of what the fixed jobs miss, so its rounds serve as one more pace. Not
-// if it moved past the threshold: that may well be its own doing.
-std::optional<Estimate> change_beside(Pair yardstick, const std::optional<Estimate>& moved,
-                                      Measurement before, Measurement after, double threshold) {
-  if (!moved || is_past(*moved, threshold) || !after.anchor_seconds.empty()) return std::nullopt;
+// A yardstick feels some of what the fixed jobs miss, so its rounds serve as one more pace.
+Estimate change_beside(Pair yardstick, Measurement before, Measurement after) {
   before.paces["the yardstick"] = yardstick.before->seconds;
   after.paces["the yardstick"] = yardstick.after->seconds;
   return Rounds({&before, &after}).change(true);
+}
+
+// Ranks wait for each other, as their yardstick does and no fixed job can. Fitted powers would
+// credit too little of a busy machine, so each round is simply divided by the yardstick's.
+Estimate change_over(Pair yardstick, Measurement before, Measurement after) {
+  before.seconds = ratios(before.seconds, yardstick.before->seconds);
+  after.seconds = ratios(after.seconds, yardstick.after->seconds);
+  return Rounds({&before, &after}).change(false);
+}
+
+bool rounds_pair_up(Pair a, Pair b) {
+  return a.before->seconds.size() == b.before->seconds.size() &&
+         a.after->seconds.size() == b.after->seconds.size();
 }
 
 std::string percent(double ratio) { return fmt::format("{:+.1f}%", (ratio - 1) * 100); }
@@ -193,14 +203,18 @@ TimeChange compare_time(Pair row, const Witnesses& witnesses, double threshold_p
   const Testimony testimony(witnesses, rounds.floor_change(paced), paced);
   const Estimate machine = testimony.machine(own, paced, threshold);
   Estimate change = machine.log == 0 ? own : own / machine;
-  if (paced && !witnesses.theirs.empty()) {
+  if (paced && !witnesses.theirs.empty() && fair.anchor_seconds.empty()) {
     const Pair first = witnesses.theirs.front();
     const auto moved =
         witnesses.theirs.size() == 1 ? testimony.theirs : median_change({first}, true);
-    const auto closer = change_beside(first, moved, *row.before, fair, threshold);
-    // A fit cannot see a step between the reports, so against one it must be much the surer.
-    if (closer && closer->variance <= (machine.log == 0 ? 2 : 0.5) * change.variance) {
-      change = *closer;
+    // A move past the threshold may well be the yardstick's own doing.
+    const bool steady = moved && !is_past(*moved, threshold);
+    if (steady && fair.row.ranks > 1 && rounds_pair_up(row, first)) {
+      change = change_over(first, *row.before, fair);
+    } else if (steady) {
+      const Estimate closer = change_beside(first, *row.before, fair);
+      // A fit cannot see a step between the reports, so against one it must be much the surer.
+      if (closer.variance <= (machine.log == 0 ? 2 : 0.5) * change.variance) change = closer;
     }
   }
 

@@ -283,3 +283,40 @@ def test_rounds_beside_a_busy_neighbour_do_not_count(gate, make, disturbed, code
     judged = gate(watched(disturbed), watched(0))
     assert judged.code == code
     assert ("other work held the cores" in judged.out) == (code == 3)
+
+
+def on_ranks(make, seed, waits=1.0, **factors):
+    """Rounds on two ranks, whose `waits` slow every contender and show in no pace."""
+    generator = random.Random(seed)
+    rows = [
+        make.measurement(
+            contender=name,
+            seconds=rounds(generator, by * waits, 0.02, 60),
+            paces={"scalar": [1000] * 60},
+            ranks=2,
+        )
+        for name, by in factors.items()
+    ]
+    return make.report([make.check(contender=name, ranks=2) for name in factors], rows)
+
+
+@pytest.mark.parametrize(
+    ("waits", "tuned", "original", "verdict"),
+    [
+        (1.09, 1.03, 1, "unchanged"),
+        (1.09, 1.15, 1, "regressed"),
+        (1, 1.15, 1, "regressed"),
+        (1, 1.04, 0.92, "inconclusive"),
+    ],
+)
+def test_a_row_on_ranks_is_held_against_its_original(gate, make, waits, tuned, original, verdict):
+    new = on_ranks(make, 1, waits, tuned=tuned, original=original)
+    judged = gate(new, on_ranks(make, 2, tuned=1, original=1))
+    assert judged.rows == {"whiten/tuned": verdict}
+    assert judged.verdict["rows"][0]["time_ratio"] == pytest.approx(tuned / original, rel=0.02)
+
+
+@pytest.mark.parametrize("original", [0.5, 2])
+def test_on_ranks_too_an_original_that_leaps_alone_says_nothing(gate, make, original):
+    new = on_ranks(make, 1, tuned=1, original=original)
+    assert gate(new, on_ranks(make, 2, tuned=1, original=1)).rows == {"whiten/tuned": "unchanged"}
