@@ -71,7 +71,7 @@ def main() -> None:
         seconds = []
         for _ in range(REPEATS):
             start = time.perf_counter()
-            subprocess.run(command, stdout=subprocess.DEVNULL, check=True)
+            subprocess.run(command, stdout=subprocess.DEVNULL)
             seconds.append(round(time.perf_counter() - start, 2))
         verdicts = Counter(row["verdict"] for row in json.loads(out.read_text())["rows"])
     print(json.dumps({**size, "verdicts": verdicts, "seconds": sorted(seconds)}))

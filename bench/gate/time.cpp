@@ -120,12 +120,16 @@ struct Testimony {
     return log == 0 ? Estimate{} : Estimate{log, yardstick.variance, yardstick.freedom};
   }
 
+  // Whether a witness besides the yardstick saw over half of it.
+  bool confirms(double machine) const {
+    const auto moved = [&](const Estimate& other) { return other.log / machine > 0.5; };
+    return changes.size() > 1 && std::any_of(changes.begin() + 1, changes.end(), moved);
+  }
+
   // One witness cannot blame a row, nor excuse it against two. The floor cannot against one.
   bool supports(double machine) const {
     if (changes.size() < 2) return machine >= 0;
-    const auto moved = [&](const Estimate& other) { return other.log / machine > 0.5; };
-    return std::any_of(changes.begin() + 1, changes.end(), moved) ||
-           (changes.size() == 2 && !floor_leads && machine >= 0);
+    return confirms(machine) || (changes.size() == 2 && !floor_leads);
   }
 };
 
@@ -178,6 +182,14 @@ Estimate change_over(Pair yardstick, Measurement before, Measurement after) {
   return Rounds({&before, &after}).change(false);
 }
 
+// A row and its yardstick may follow the paces differently. So beyond them, the machine is credited
+// with no more than the yardstick `moved` beyond them. What that cuts off widens the interval.
+Estimate limit_credit(const Estimate& change, const Estimate& own, const Estimate& moved) {
+  const double log = middle(change.log, own.log, own.log - moved.log);
+  const double doubt = std::min(std::pow(log - change.log, 2), own.variance);
+  return {log, change.variance + doubt, change.freedom};
+}
+
 bool rounds_pair_up(Pair a, Pair b) {
   return a.before->seconds.size() == b.before->seconds.size() &&
          a.after->seconds.size() == b.after->seconds.size();
@@ -203,18 +215,20 @@ TimeChange compare_time(Pair row, const Witnesses& witnesses, double threshold_p
   const Testimony testimony(witnesses, rounds.floor_change(paced), paced);
   const Estimate machine = testimony.machine(own, paced, threshold);
   Estimate change = machine.log == 0 ? own : own / machine;
+  bool divided = false;
   if (paced && !witnesses.theirs.empty() && fair.anchor_seconds.empty()) {
     const Pair first = witnesses.theirs.front();
     const auto moved =
         witnesses.theirs.size() == 1 ? testimony.theirs : median_change({first}, true);
     // A move past the threshold may well be the yardstick's own doing.
-    const bool steady = moved && !is_past(*moved, threshold);
-    if (steady && fair.row.ranks > 1 && rounds_pair_up(row, first)) {
-      change = change_over(first, *row.before, fair);
-    } else if (steady) {
-      const Estimate closer = change_beside(first, *row.before, fair);
+    if (moved && !is_past(*moved, threshold)) {
+      divided = fair.row.ranks > 1 && rounds_pair_up(row, first);
+      const Estimate closer = divided
+                                  ? limit_credit(change_over(first, *row.before, fair), own, *moved)
+                                  : change_beside(first, *row.before, fair);
       // A fit cannot see a step between the reports, so against one it must be much the surer.
-      if (closer.variance <= (machine.log == 0 ? 2 : 0.5) * change.variance) change = closer;
+      const double most = (machine.log == 0 ? 2 : 0.5) * change.variance;
+      if (divided || closer.variance <= most) change = closer;
     }
   }
 
@@ -223,7 +237,9 @@ TimeChange compare_time(Pair row, const Witnesses& witnesses, double threshold_p
   TimeChange found{Change::kInconclusive, ratio, std::exp(plain.log - change.log)};
   const bool slower = ratio.estimate > threshold;
   std::string doubt = "too noisy: ";
-  if (slower != (std::exp(own.log) > threshold) && !testimony.supports(own.log - change.log)) {
+  const double credit = own.log - change.log;
+  const bool supported = divided ? testimony.confirms(credit) : testimony.supports(credit);
+  if (slower != (std::exp(own.log) > threshold) && !supported) {
     doubt = "one yardstick moved alone: ";
   } else if (slower && !paced && !witnesses.theirs.empty() && !testimony.theirs) {
     doubt = "its yardstick has too few undisturbed rounds: ";

@@ -1,8 +1,11 @@
 #include "bench/measure/seating.h"
 
+#include <fmt/format.h>
 #include <sched.h>
 
+#include <algorithm>
 #include <filesystem>
+#include <fstream>
 #include <span>
 #include <string>
 #include <utility>
@@ -12,6 +15,15 @@
 
 namespace assay::bench {
 namespace {
+
+// Hyperthreads of one core are often numbered far apart.
+std::pair<int, int> socket_and_core(int processor) {
+  const std::string folder = fmt::format("/sys/devices/system/cpu/cpu{}/topology/", processor);
+  std::pair place{0, 0};
+  std::ifstream(folder + "physical_package_id") >> place.first;
+  std::ifstream(folder + "core_id") >> place.second;
+  return place;
+}
 
 // The rank's equal share of the allowed cores, or all of them if its threads would not fit.
 cpu_set_t cores_for(int rank, int ranks) {
@@ -23,6 +35,7 @@ cpu_set_t cores_for(int rank, int ranks) {
   }
   const std::size_t share = allowed.size() / ranks;
   if (std::cmp_less(share, thread_count())) return cores;
+  std::ranges::stable_sort(allowed, {}, socket_and_core);
   CPU_ZERO(&cores);
   for (const int core : std::span(allowed).subspan(rank * share, share)) CPU_SET(core, &cores);
   return cores;
@@ -31,12 +44,12 @@ cpu_set_t cores_for(int rank, int ranks) {
 }  // namespace
 
 void seat_rank(const Job& job, int rank) {
-  // The user's own torchrun may have placed its ranks already.
-  const cpu_set_t cores = job.external ? cores_for(0, 1) : cores_for(rank, job.ranks);
+  const cpu_set_t cores = cores_for(rank, job.ranks);
   std::error_code ignored;
   for (const auto& entry : std::filesystem::directory_iterator("/proc/self/task", ignored)) {
     const pid_t thread = std::stoi(entry.path().filename());
-    sched_setaffinity(thread, sizeof cores, &cores);
+    // The user's own torchrun may have placed its ranks already.
+    if (!job.external) sched_setaffinity(thread, sizeof cores, &cores);
     // Gloo's network thread polls for a lock. If it preempts the holder as it wakes, it spins for
     // its whole time slice. A batch thread preempts none.
     const sched_param priority{};

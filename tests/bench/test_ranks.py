@@ -1,5 +1,6 @@
 """Real processes under torchrun: their results merge, and their faults are named."""
 
+import contextlib
 import json
 import os
 import socket
@@ -96,20 +97,35 @@ def test_two_runs_at_once_do_not_collide(assay):
         assert [finished.statuses() for finished in pool.map(run, range(2))] == [{"pass"}] * 2
 
 
+def policy_after_asking_for_batch():
+    """It changes the calling thread, unless the user chose a policy or the system refuses."""
+    if os.sched_getscheduler(0) == os.SCHED_OTHER:
+        with contextlib.suppress(OSError):
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+    return os.sched_getscheduler(0)
+
+
 @pytest.mark.parametrize("fits", [True, False])
 def test_a_cpu_rank_keeps_to_its_own_cores_if_its_threads_fit(assay, tmp_path, fits):
-    cores = sorted(os.sched_getaffinity(0))
+    cores = os.sched_getaffinity(0)
     half = len(cores) // 2
-    settings = {"OMP_NUM_THREADS": 1 if fits else half + 1, "MKL_DYNAMIC": "false"}
-    run = assay(
-        "verify", "first", "--ranks=2", "--device=cpu", SEAT_FOLDER=tmp_path, **settings, **SUMS
-    )
-    assert run.code == 0
+    threads = dict.fromkeys(["OMP_NUM_THREADS", "MKL_NUM_THREADS"], 1 if fits else half + 1)
+    settings = SUMS | threads | {"MKL_DYNAMIC": "false", "SEAT_FOLDER": tmp_path}
+    assert assay("verify", "first", "--ranks=2", "--device=cpu", **settings).code == 0
+    with ThreadPoolExecutor(1) as pool:
+        policy = pool.submit(policy_after_asking_for_batch).result()
+
+    shares = []
     for rank in range(2):
-        own = cores[rank * half :][:half] if fits and half else cores
         seats = json.loads((tmp_path / str(rank)).read_text())
         assert len(seats) > 1  # Gloo's threads too.
-        assert seats == [[os.SCHED_BATCH, own]] * len(seats)
+        assert seats == [[policy, seats[0][1]]] * len(seats)
+        shares.append(set(seats[0][1]))
+    if fits and half:
+        assert [len(share & cores) for share in shares] == [half, half]
+        assert not shares[0] & shares[1]
+    else:
+        assert shares == [cores, cores]
 
 
 def under_two_agents(assay, out, *names):

@@ -301,19 +301,39 @@ def on_ranks(make, seed, waits=1.0, **factors):
 
 
 @pytest.mark.parametrize(
-    ("waits", "tuned", "original", "verdict"),
+    ("waits", "factors", "verdict"),
     [
-        (1.09, 1.03, 1, "unchanged"),
-        (1.09, 1.15, 1, "regressed"),
-        (1, 1.15, 1, "regressed"),
-        (1, 1.04, 0.92, "inconclusive"),
+        (1.09, {"tuned": 1.03, "original": 1, "aten": 1}, "unchanged"),
+        (1.07, {"tuned": 1, "original": 1}, "unchanged"),
+        (1.09, {"tuned": 1.15, "original": 1}, "regressed"),
+        (1, {"tuned": 1.15, "original": 1}, "regressed"),
+        (1, {"tuned": 1.04, "original": 0.92}, "inconclusive"),
+        (1, {"tuned": 1.16, "original": 1.09}, "inconclusive"),
     ],
 )
-def test_a_row_on_ranks_is_held_against_its_original(gate, make, waits, tuned, original, verdict):
-    new = on_ranks(make, 1, waits, tuned=tuned, original=original)
-    judged = gate(new, on_ranks(make, 2, tuned=1, original=1))
-    assert judged.rows == {"whiten/tuned": verdict}
-    assert judged.verdict["rows"][0]["time_ratio"] == pytest.approx(tuned / original, rel=0.02)
+def test_a_row_on_ranks_is_held_against_its_original(gate, make, waits, factors, verdict):
+    old = on_ranks(make, 2, **dict.fromkeys(factors, 1))
+    row = gate(on_ranks(make, 1, waits, **factors), old).verdict["rows"][0]
+    assert (row["id"], row["verdict"]) == ("whiten/tuned", verdict)
+    assert row["time_ratio"] == pytest.approx(factors["tuned"] / factors["original"], rel=0.02)
+
+
+@pytest.mark.parametrize(
+    ("core", "code", "verdict"), [(1.2, 1.3, "regressed"), (0.8, 1, "unchanged")]
+)
+def test_on_ranks_a_pace_that_only_the_original_follows_decides_nothing(
+    gate, make, core, code, verdict
+):
+    def report(seed, core, code):
+        made = shared_machine(make, seed, {"tuned": (1, 0, 1), "original": (4, 0, 1)}, core)
+        made["measurements"][0]["seconds"] = rounds(random.Random(seed + 9), code, 0.005, 30)
+        for row in made["checks"] + made["measurements"]:
+            row["ranks"] = 2
+        return made
+
+    row = gate(report(1, core, code), report(2, 1, 1)).verdict["rows"][0]
+    assert row["verdict"] == verdict
+    assert row["time_ratio"] == pytest.approx(code, rel=0.02)
 
 
 @pytest.mark.parametrize("original", [0.5, 2])
