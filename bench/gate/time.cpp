@@ -12,6 +12,8 @@ namespace {
 
 // Contenders stray this far from the pace between runs of one build.
 constexpr double kSlightest = 0.04;
+// A pace that moves by this factor is far outside the rounds to which its power was fitted.
+constexpr double kUpheaval = 1.5;
 
 // A pair's undisturbed rounds.
 struct Rounds {
@@ -35,6 +37,17 @@ struct Rounds {
   Estimate change(bool paced) const {
     if (!paced || !have_pace()) return typical_time(after) / typical_time(before);
     return Response({bench::paced(after), bench::paced(before)}).ratio(0, 1);
+  }
+
+  // After an upheaval, code may feel any pace in full, or none. This says if that could explain it.
+  bool upheaval_explains(double log) const {
+    double least = 0, most = 0;
+    for (const auto& [job, times] : after.paces) {
+      const double moved = typical(times).log - typical(before.paces.at(job)).log;
+      least = std::min(least, moved);
+      most = std::max(most, moved);
+    }
+    return std::max(most, -least) > std::log(kUpheaval) && log <= most;
   }
 
   std::optional<Estimate> floor_change(bool paced) const {
@@ -243,6 +256,8 @@ TimeChange compare_time(Pair row, const Witnesses& witnesses, double threshold_p
     doubt = "one yardstick moved alone: ";
   } else if (slower && !paced && !witnesses.theirs.empty() && !testimony.theirs) {
     doubt = "its yardstick has too few undisturbed rounds: ";
+  } else if (slower && rounds.upheaval_explains(plain.log - std::log(threshold))) {
+    doubt = "the machine changed too much: ";
   } else if (ratio.high <= threshold) {
     const bool faster = ratio.estimate < 1 / threshold && ratio.high < 1;
     found.change = faster ? Change::kImproved : Change::kUnchanged;

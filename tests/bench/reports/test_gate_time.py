@@ -285,6 +285,34 @@ def test_rounds_beside_a_busy_neighbour_do_not_count(gate, make, disturbed, code
     assert ("other work held the cores" in judged.out) == (code == 3)
 
 
+@pytest.mark.parametrize(
+    ("pace", "ms", "original", "verdict"),
+    [
+        (2, 1.7, 1.4, "inconclusive"),
+        (2, 1.4, 1.4, "unchanged"),
+        (2, 3.0, 1.4, "regressed"),
+        (0.5, 0.9, 0.7, "inconclusive"),
+        (0.5, 1.2, 0.7, "regressed"),
+        (1.4, 1.45, 1.18, "regressed"),
+    ],
+)
+def test_a_row_is_not_blamed_for_what_a_much_changed_machine_could_do(
+    gate, make, pace, ms, original, verdict
+):
+    def report(seed, pace, **times):
+        """Within one report, every time follows the square root of the pace."""
+        state = rounds(random.Random(seed), 1000, 0.1, 30)
+        paces = {"scalar": [pace * s for s in state]}
+        rows = [
+            make.measurement(contender=name, seconds=[t * s**0.5 for s in state], paces=paces)
+            for name, t in times.items()
+        ]
+        return make.report([make.check(contender=name) for name in times], rows)
+
+    new = report(1, pace, tuned=ms, original=original)
+    assert gate(new, report(2, 1, tuned=1, original=1)).rows == {"whiten/tuned": verdict}
+
+
 def on_ranks(make, seed, waits=1.0, **factors):
     """Rounds on two ranks, whose `waits` slow every contender and show in no pace."""
     generator = random.Random(seed)
