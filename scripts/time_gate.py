@@ -10,7 +10,8 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
-PROGRAM = Path(__file__).resolve().parents[1] / "build/site/torch_assay/bin/assay"
+from assay_calibration.trials import PROGRAM
+
 MILLISECONDS = {"tuned": 1, "aten": 3, "original": 5}
 PACES = ("scalar", "vector", "memory")
 REPEATS = 5

@@ -4,19 +4,19 @@
 #include <unistd.h>
 
 #include <algorithm>
-#include <filesystem>
 #include <fstream>
 #include <string>
+
+#include "bench/verify/threads.h"
 
 namespace assay::bench {
 namespace {
 
 double seconds_waited() {
   double total = 0;
-  std::error_code ignored;
-  for (const auto& thread : std::filesystem::directory_iterator("/proc/self/task", ignored)) {
+  for (const pid_t thread : all_threads()) {
     double running = 0, waiting = 0;  // In nanoseconds. A thread that has ended leaves them at 0.
-    std::ifstream(thread.path() / "schedstat") >> running >> waiting;
+    std::ifstream("/proc/self/task/" + std::to_string(thread) + "/schedstat") >> running >> waiting;
     total += waiting * 1e-9;
   }
   return total;

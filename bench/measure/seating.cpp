@@ -4,7 +4,6 @@
 #include <sched.h>
 
 #include <algorithm>
-#include <filesystem>
 #include <fstream>
 #include <span>
 #include <string>
@@ -12,6 +11,7 @@
 #include <vector>
 
 #include "assay/kernel/parallel.h"
+#include "bench/verify/threads.h"
 
 namespace assay::bench {
 namespace {
@@ -29,15 +29,17 @@ std::pair<int, int> socket_and_core(int processor) {
 cpu_set_t cores_for(int rank, int ranks) {
   cpu_set_t cores{};
   sched_getaffinity(0, sizeof cores, &cores);
-  std::vector<int> allowed;
+  std::vector<std::pair<std::pair<int, int>, int>> allowed;
   for (int core = 0; core < CPU_SETSIZE; ++core) {
-    if (CPU_ISSET(core, &cores)) allowed.push_back(core);
+    if (CPU_ISSET(core, &cores)) allowed.emplace_back(socket_and_core(core), core);
   }
   const std::size_t share = allowed.size() / ranks;
   if (std::cmp_less(share, thread_count())) return cores;
-  std::ranges::stable_sort(allowed, {}, socket_and_core);
+  std::ranges::sort(allowed);
   CPU_ZERO(&cores);
-  for (const int core : std::span(allowed).subspan(rank * share, share)) CPU_SET(core, &cores);
+  for (const auto& [place, core] : std::span(allowed).subspan(rank * share, share)) {
+    CPU_SET(core, &cores);
+  }
   return cores;
 }
 
@@ -45,9 +47,7 @@ cpu_set_t cores_for(int rank, int ranks) {
 
 void seat_rank(const Job& job, int rank) {
   const cpu_set_t cores = cores_for(rank, job.ranks);
-  std::error_code ignored;
-  for (const auto& entry : std::filesystem::directory_iterator("/proc/self/task", ignored)) {
-    const pid_t thread = std::stoi(entry.path().filename());
+  for (const pid_t thread : all_threads()) {
     // The user's own torchrun may have placed its ranks already.
     if (!job.external) sched_setaffinity(thread, sizeof cores, &cores);
     // Gloo's network thread polls for a lock. If it preempts the holder as it wakes, it spins for

@@ -6,7 +6,6 @@
 #include <boost/math/statistics/univariate_statistics.hpp>
 #include <cmath>
 #include <limits>
-#include <numeric>
 #include <set>
 #include <span>
 #include <utility>
@@ -30,11 +29,6 @@ std::span<const double> middle_of(std::span<const double> sorted) {
   return sorted.subspan(trimmed, sorted.size() - 2 * trimmed);
 }
 
-// Boost's divides at every value, which is slow.
-double mean_of(std::span<const double> values) {
-  return std::reduce(values.begin(), values.end()) / static_cast<double>(values.size());
-}
-
 Estimate trimmed_mean(std::vector<double> logs) {
   if (logs.size() < 2) return {logs.at(0), std::numeric_limits<double>::infinity()};
 
@@ -44,7 +38,7 @@ Estimate trimmed_mean(std::vector<double> logs) {
   for (double& log : logs) log = std::clamp(log, middle.front(), middle.back());
 
   const auto all = static_cast<double>(logs.size()), kept = static_cast<double>(middle.size());
-  return {mean_of(middle),
+  return {statistics::mean(middle.begin(), middle.end()),
           statistics::variance(logs) * all / (kept * (kept - 1)) * redundancy(logs), kept - 1};
 }
 
@@ -91,7 +85,8 @@ Estimate typical_of_logs(const std::vector<double>& logs, const std::vector<doub
     for (const auto& [log, group] : sorted) {
       if (group != label) others.push_back(log);
     }
-    without_each.push_back(mean_of(middle_of(others)));
+    const std::span middle = middle_of(others);
+    without_each.push_back(statistics::mean(middle.begin(), middle.end()));
   }
   const auto freedom = static_cast<double>(labels.size() - 1);
   const double excess = freedom * statistics::variance(without_each) - within.variance;

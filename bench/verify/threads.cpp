@@ -24,15 +24,6 @@ using namespace std::chrono_literals;
 constexpr double kLongestSpinSeconds = 0.5;
 constexpr std::chrono::milliseconds kLongestWait = 10s, kPause = 2ms;
 
-std::set<pid_t> all_threads() {
-  std::set<pid_t> threads;
-  std::error_code no_proc;
-  for (const auto& entry : std::filesystem::directory_iterator("/proc/self/task", no_proc)) {
-    threads.insert(std::stoi(entry.path().filename()));
-  }
-  return threads;
-}
-
 // The processor time that a thread has used, if it is running or waiting for a core.
 std::optional<double> seconds_if_running(pid_t thread) {
   std::string line;
@@ -59,6 +50,15 @@ std::set<pid_t> aten_threads() {
 }
 
 }  // namespace
+
+std::set<pid_t> all_threads() {
+  std::set<pid_t> threads;
+  std::error_code no_proc;
+  for (const auto& entry : std::filesystem::directory_iterator("/proc/self/task", no_proc)) {
+    threads.insert(std::stoi(entry.path().filename()));
+  }
+  return threads;
+}
 
 ThreadWatch::ThreadWatch(bool thorough) : ignored_(all_threads()) {
   if (thorough) std::erase_if(ignored_, [](pid_t thread) { return !seconds_if_running(thread); });

@@ -6,6 +6,9 @@
 
 namespace assay::bench {
 
+// Those of this process.
+std::set<pid_t> all_threads();
+
 // Finds work that a call left running on this process's other threads.
 class ThreadWatch {
  public:
