@@ -41,7 +41,7 @@ ExitCode record_command(Job job, std::optional<int> only_ranks) {
   fs::create_directory(staged);
 
   Report report;
-  job.grouped = supervise(job, report).has_grouped_cases;
+  job.grouped = !supervise(job, report).grouped_rows.empty();
   for (job.ranks = 1; job.grouped && job.ranks <= kLargestRecordedWorld; ++job.ranks) {
     if (only_ranks.value_or(job.ranks) == job.ranks) supervise(job, report);
   }

@@ -16,7 +16,7 @@ namespace {
 constexpr double kLeastMemoryCap = 64 << 20;
 
 struct Options {
-  Job job{.goldens = installation::goldens()};
+  Job job{.goldens = installation::goldens(), .started = now()};
   std::optional<int> ranks, rounds, budget;
   std::string out;
   bool json = false;
@@ -103,6 +103,11 @@ void add_run_options(CLI::App& command, Options& options) {
   command.add_option("--out", options.out, "Write the report")
       ->type_name("FILE.json")
       ->check(not_empty);
+  command
+      .add_option("--deadline", job.deadline, "Skip what is left after so many seconds, and exit 3")
+      ->type_name("SECONDS")
+      ->check(CLI::Range(0.001, 1e7).description(""))
+      ->check([](const std::string& text) { return std::stod(text) > 0 ? "" : "it is no number"; });
   command.add_option("--device", job.device, "auto is cuda where there is a GPU")
       ->check(CLI::IsMember({"auto", "cpu", "cuda"}))
       ->capture_default_str();

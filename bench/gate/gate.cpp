@@ -35,6 +35,11 @@ Verdict judge(const Report& report, const Report* baseline, const Policy& policy
   for (const Check& check : report.checks) {
     if (check.status == Status::kFail && check.row.is_judged()) findings.add_failed(check);
   }
+  if (report.is_cut_short() || (baseline != nullptr && baseline->is_cut_short())) {
+    doubt(fmt::format("the {} is unfinished: its run was stopped by --deadline",
+                      report.is_cut_short() ? "report" : "baseline"));
+    return std::move(findings).conclude(baseline != nullptr, {});
+  }
   if (const auto difference = baseline ? incomparable(report, *baseline) : std::nullopt) {
     doubt(*difference);
     return std::move(findings).conclude(true, {});

@@ -100,6 +100,7 @@ std::vector<std::string> gaps(const Report& report) {
   const auto add = [&](bool holds, const std::string& sentence) {
     if (holds) found.push_back(sentence);
   };
+  add(report.is_cut_short(), "The deadline passed before the run had finished.");
   add(on_gpu == 0, "Nothing ran on a GPU.");
   add(on_cpu == 0, "Nothing ran on a CPU.");
   add(over_nccl == 0, "Nothing ran over NCCL.");

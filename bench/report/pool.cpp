@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <map>
+#include <set>
 #include <string>
 
 #include "bench/report/skipped_work.h"
@@ -47,12 +48,16 @@ std::map<std::string, const T*> by_id(const std::vector<T>& rows) {
 }  // namespace
 
 void pool(Report& report, const Report& later) {
+  if (later.is_cut_short()) report.mark_cut_short();
   auto checks = by_id(later.checks);
   const auto asked_for = by_id(report.measurements), timed = by_id(later.measurements);
+  std::set<std::string> failed;
   for (Check& check : report.checks) {
     const std::string id = check.row.id();
     if (const auto again = checks.extract(id)) {
-      pool(check, *again.mapped());
+      const Check& found = *again.mapped();
+      if (!later.is_cut_short() || found.status != Status::kSkipped) pool(check, found);
+      if (found.status == Status::kFail) failed.insert(id);
     } else if (asked_for.contains(id)) {
       pool(check, {check.row, Status::kFail, "it did not run"});
     }
@@ -60,8 +65,12 @@ void pool(Report& report, const Report& later) {
   // Such as that its workers could not start.
   for (const auto& [id, check] : checks) report.checks.push_back(*check);
 
-  std::erase_if(report.measurements, [&](auto& row) { return !timed.contains(row.row.id()); });
-  for (Measurement& row : report.measurements) pool(row, *timed.at(row.row.id()));
+  std::erase_if(report.measurements, [&](const Measurement& row) {
+    return later.is_cut_short() ? failed.contains(row.row.id()) : !timed.contains(row.row.id());
+  });
+  for (Measurement& row : report.measurements) {
+    if (const auto more = timed.find(row.row.id()); more != timed.end()) pool(row, *more->second);
+  }
   fail_skipped_work(report);  // No one process may have had the rounds to show it.
 }
 

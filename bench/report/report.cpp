@@ -86,7 +86,7 @@ ExitCode outcome(const Report& report) {
   }
   // The run was made to judge them, so the passes of others cannot stand in for theirs.
   for (const auto& [candidate, did_run] : candidates_ran) ran &= did_run;
-  return ran ? kPassed : kCannotJudge;
+  return ran && !report.is_cut_short() ? kPassed : kCannotJudge;
 }
 
 double median(std::vector<double> values) {

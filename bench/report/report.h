@@ -84,6 +84,10 @@ struct Report {
   Json environment = Json::object();
   std::vector<Check> checks;
   std::vector<Measurement> measurements;
+
+  // Whether `--deadline` ended the run before it had done everything.
+  bool is_cut_short() const { return environment.value("deadline_passed", Json()) == true; }
+  void mark_cut_short() { environment["deadline_passed"] = true; }
 };
 
 // The exit code of `run` and `verify`.

@@ -187,7 +187,9 @@ std::string totals(const Report& report) {
   for (const auto& [reason, count] : skips) {
     text += fmt::format("{} skipped: {}\n", count, printable(reason));
   }
-  if (outcome(report) == kCannotJudge && !contested(report).empty()) {
+  if (report.is_cut_short()) {
+    text += "Not finished: the deadline passed.\n";
+  } else if (outcome(report) == kCannotJudge && !contested(report).empty()) {
     text += "No verdict: every check of a candidate was skipped.\n";
   }
   if (report.environment.value("originals", "") == "goldens") {

@@ -9,6 +9,7 @@
 #include "bench/report/pool.h"
 #include "bench/report/terminal.h"
 #include "bench/supervise/candidate.h"
+#include "bench/supervise/launch.h"
 #include "bench/supervise/shrink.h"
 #include "bench/supervise/supervisor.h"
 
@@ -27,10 +28,11 @@ void add_repeats(const Job& job, Report& report) {
 
 Report run_others(Job job, Nursery* nursery) {
   Report report;
+  const Supervised alone = supervise(job, report, nursery);
   // The ranks of the user's torchrun are waiting to be told, even if there is nothing for them.
-  if (supervise(job, report, nursery).has_grouped_cases || job.external) {
+  if (!alone.grouped_rows.empty() || job.external) {
     job.grouped = true;
-    supervise(job, report, nursery);
+    supervise(job, report, nursery, alone.grouped_rows);
   }
   return report;
 }
@@ -39,11 +41,11 @@ Report verify_and_time(Job job, Nursery* nursery) {
   Report report;
   const Supervised alone = supervise(job, report, nursery);
   // The user's ranks cannot be started once more, so they report these cases as skipped.
-  if (!alone.has_grouped_cases || job.external) return report;
+  if (alone.grouped_rows.empty() || job.external) return report;
   job.grouped = true;
   job.given_up = alone.given_up;
   carry_failures(report, job);
-  supervise(job, report, nursery);
+  supervise(job, report, nursery, alone.grouped_rows);
   return report;
 }
 
@@ -61,6 +63,10 @@ Report in_each_process(Report (&run)(Job, Nursery*), Job job, Nursery* nursery) 
   job.device = report.environment.value("device", job.device);
   for (int process = 1; process < processes && !report.measurements.empty(); ++process) {
     if (job.candidate && count(report, Status::kFail) > 0) break;
+    if (deadline_has_passed(job)) {
+      report.mark_cut_short();
+      break;
+    }
     job.rounds = share_of(process);
     job.again.clear();
     for (const Measurement& timed : report.measurements) {
@@ -84,11 +90,12 @@ Report run_candidate(const Job& job, const Candidate& candidate, Nursery* nurser
   const int passed = static_cast<int>(report.checks.size()) - failed - skipped;
   fmt::print(stderr, "{} for {} {}: {} passed, {} failed, {} skipped\n", printable(candidate.name),
              candidate.utility,
-             failed > 0   ? "is wrong"
-             : passed > 0 ? "passes"
-                          : "was not checked",
+             failed > 0              ? "is wrong"
+             : report.is_cut_short() ? "was stopped by the deadline"
+             : passed > 0            ? "passes"
+                                     : "was not checked",
              passed, failed, skipped);
-  if (job.command == "run" && failed == 0 && passed > 0 && report.measurements.empty()) {
+  if (job.command == "run" && outcome(report) == kPassed && report.measurements.empty()) {
     fmt::print(stderr, "{} was not timed: it took no workload; --dtype and --shape choose others\n",
                printable(candidate.name));
   }
@@ -116,6 +123,7 @@ Report run_contest(Job job) {
   job.candidate.reset();
   Report report = in_each_process(run_others, job, nursery);
   for (const Report& part : theirs) {
+    if (part.is_cut_short()) report.mark_cut_short();
     std::ranges::copy(part.checks, std::back_inserter(report.checks));
     std::ranges::copy(part.measurements, std::back_inserter(report.measurements));
   }

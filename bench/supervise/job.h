@@ -13,7 +13,7 @@
 //
 //   hello    rank, pid, token    first of all
 //   catalog  records             the answer to `list`
-//   plan     environment, tasks (each a name and its rows), grouped (whether any case needs ranks)
+//   plan     environment, tasks (each a name and its rows), grouped (the rows that need ranks)
 //   begin    task, row, limit    a step starts: a contender's, or with no row the harness's own
 //   beat     collectives, waiting
 //   loading, loaded              around the import of a candidate
@@ -67,10 +67,13 @@ struct Job {
   int rounds = 7;     // The fewest.
   double budget = 0;  // Seconds of timing for one utility, within which rounds may be added.
   double timeout = 120;
+  std::optional<double> deadline;  // Seconds for the whole run.
   bool share_gpu = false;
   bool compiled = false;
   bool peers = false;
   bool check = false;
+
+  double started = 0;  // On the supervisor's clock. Workers are not told.
 
   // Set by the supervisor for each launch.
   bool grouped = false;   // Run the cases that need a process group, rather than the others.
@@ -91,6 +94,6 @@ NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Job, command, names, cases, candidates, impor
                                    given_up, trials, shrink_seconds, device, size, backend,
                                    originals, goldens, model, ranks, rounds, budget, timeout,
                                    share_gpu, compiled, peers, check, grouped, external, scratch,
-                                   finished, faults, processes, again)
+                                   finished, faults, processes, again, deadline)
 
 }  // namespace assay::bench

@@ -82,7 +82,7 @@ class Launch {
         processes_(start(job, listener_.port(), token_, nursery)),
         watchdog_(job.grouped ? job.ranks : 1, job.timeout, now()) {}
 
-  std::optional<Fault> run() {
+  std::optional<Fault> run(const std::function<bool()>& enough) {
     while (!watchdog_.finished()) {
       const bool running = processes_.running();
       const bool quiet = !serve();
@@ -95,6 +95,7 @@ class Launch {
         return fault;
       }
       throw_if_interrupted();
+      if (enough && enough()) return Fault{.stopped = true};
       if (!running && quiet && workers_.empty()) {
         return Fault{.reason =
                          "the workers could not start: " + processes_.first_ending().value_or("")};
@@ -191,8 +192,13 @@ void become_worker() {
   throw std::system_error(errno, std::generic_category(), "cannot run " + worker);
 }
 
-std::optional<Fault> launch(const Job& job, const OnEvent& on_event, Nursery* nursery) {
-  return Launch(job, on_event, nursery).run();
+std::optional<Fault> launch(const Job& job, const OnEvent& on_event, Nursery* nursery,
+                            const std::function<bool()>& enough) {
+  return Launch(job, on_event, nursery).run(enough);
+}
+
+bool deadline_has_passed(const Job& job) {
+  return job.deadline && now() > job.started + *job.deadline;
 }
 
 }  // namespace assay::bench

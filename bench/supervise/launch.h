@@ -25,8 +25,12 @@ ProcessTree::Environment worker_environment(bool of_users_torchrun);
 using OnEvent = std::function<void(int rank, const Json& event)>;
 
 // Starts the job's workers and passes on their events, until they finish or one crashes or hangs.
-// No process is left when it returns. Throws InputError if a worker refuses the job.
+// They are also stopped once `enough` says so. No process is left when it returns. Throws
+// InputError if a worker refuses the job.
 // The workers are forked if there is a nursery that is ready, and are new programs otherwise.
-std::optional<Fault> launch(const Job& job, const OnEvent& on_event, Nursery* nursery = nullptr);
+std::optional<Fault> launch(const Job& job, const OnEvent& on_event, Nursery* nursery = nullptr,
+                            const std::function<bool()>& enough = nullptr);
+
+bool deadline_has_passed(const Job& job);
 
 }  // namespace assay::bench

@@ -26,9 +26,9 @@ std::vector<T> from_all(const std::map<std::string, std::map<int, T>>& results, 
 
 void Ledger::heard(int rank, const Json& event) {
   const std::string kind = event.at("event");
-  if (kind == "plan" && rank == 0 && environment_.empty()) {
+  if (kind == "plan" && rank == 0 && !has_plan()) {
     environment_ = event.at("environment");
-    has_grouped_cases_ = event.at("grouped");
+    event.at("grouped").get_to(grouped_rows_);
     for (const Json& task : event.at("tasks")) tasks_.push_back({task.at("name"), task.at("rows")});
   } else if (kind == "check") {
     const Check check = event.at("check");
@@ -39,6 +39,11 @@ void Ledger::heard(int rank, const Json& event) {
   } else if (kind == "done") {
     done_[event.at("task")].insert(rank);
   }
+}
+
+void Ledger::stop_at_deadline(const std::vector<Row>& expected) {
+  if (!has_plan()) tasks_.push_back({"", expected});
+  cut_short_ = tasks_done() < tasks();
 }
 
 void Ledger::charge(const Fault& fault, Job& job) {
@@ -90,9 +95,11 @@ void Ledger::charge_candidate(const Fault& fault, Job& job) {
 
 void Ledger::add_to(Report& report) const {
   for (const auto& [key, value] : environment_.items()) report.environment.emplace(key, value);
+  if (cut_short_) report.mark_cut_short();
   for (const Task& task : tasks_) {
     for (const Row& row : task.rows) {
-      Check check{row, Status::kSkipped, "the ranks stopped before it ran"};
+      Check check{row, Status::kSkipped,
+                  cut_short_ ? "the deadline had passed" : "the ranks stopped before it ran"};
       if (const auto fault = faulted_.find(row.id()); fault != faulted_.end()) {
         check = fault->second;
       } else if (const auto all = from_all(checks_, row, ranks_); !all.empty()) {

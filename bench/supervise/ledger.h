@@ -17,6 +17,9 @@ class Ledger {
  public:
   explicit Ledger(int ranks) : ranks_(ranks) {}
 
+  // Ends the work. With no plan yet, `expected` stands for its rows.
+  void stop_at_deadline(const std::vector<Row>& expected);
+
   void heard(int rank, const Json& event);
 
   // Fails the rows that the fault hit, and tells `job` what the next launch must leave out.
@@ -25,7 +28,8 @@ class Ledger {
   void add_to(Report& report) const;
 
   // Of the first plan.
-  bool has_grouped_cases() const { return has_grouped_cases_; }
+  bool has_plan() const { return !environment_.empty(); }
+  const std::vector<Row>& grouped_rows() const { return grouped_rows_; }
   std::size_t tasks() const { return tasks_.size(); }
   std::size_t tasks_done() const;
 
@@ -39,7 +43,8 @@ class Ledger {
 
   std::size_t ranks_;
   Json environment_ = Json::object();
-  bool has_grouped_cases_ = false;
+  bool cut_short_ = false;
+  std::vector<Row> grouped_rows_;
   std::vector<Task> tasks_;
   std::map<std::string, std::set<int>> done_;
   // By row id, then by rank.

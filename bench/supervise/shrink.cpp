@@ -20,6 +20,7 @@ namespace fs = std::filesystem;
 constexpr double kSearchSeconds = 5;
 // A smaller input may hang a candidate that only got the larger one wrong.
 constexpr double kLongestTrial = 30;
+constexpr char kNoTime[] = "the deadline had passed";
 constexpr std::size_t kLargestFile = std::size_t{1} << 30;
 
 struct Found {
@@ -50,8 +51,9 @@ Found search(Job job, const Row& row, Nursery* nursery) {
   for (int overtime = 0; overtime < 2;) {
     job.shrink_seconds = deadline ? *deadline - now() : kSearchSeconds;
     overtime += job.shrink_seconds <= 0 ? 1 : 0;
-    const auto fault = launch(job, on_event, nursery);
+    const auto fault = launch(job, on_event, nursery, [&] { return deadline_has_passed(job); });
     if (found) return *found;
+    if (fault && fault->stopped) return {kNoTime};
     if (!fault || fault->loading || fault->task.empty()) break;
     add_trial(fault->row == row.id() ? fault->reason : "");
   }
@@ -107,7 +109,10 @@ void shrink(const Job& whole, Check& failure, Nursery* nursery) {
     if (!found.saved) return give_up(found.note);
     const fs::path file = fs::path(job.scratch) / kShrunkFile;
     const std::string reason = replay(job, file, nursery);
-    if (reason.empty()) return give_up("the smaller input fails only after other calls");
+    if (reason.empty()) {
+      return give_up(deadline_has_passed(job) ? kNoTime
+                                              : "the smaller input fails only after other calls");
+    }
     job.replay = keep(file, job.failures, row);
     failure.shrunk = fmt::format("shrunk to {}: {}", found.note, reason);
     failure.repeat = repeat_command(job, row);

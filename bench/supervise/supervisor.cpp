@@ -20,7 +20,7 @@ Row harness_row(const Job& job, const std::string& step, const std::string& devi
           .ranks = ranks};
 }
 
-Supervised supervise(Job job, Report& report, Nursery* nursery) {
+Supervised supervise(Job job, Report& report, Nursery* nursery, const std::vector<Row>& expected) {
   const int ranks = job.grouped ? job.ranks : 1;
   Ledger ledger(ranks);
   Progress progress;
@@ -46,7 +46,12 @@ Supervised supervise(Job job, Report& report, Nursery* nursery) {
   std::optional<Fault> fault;
   do {
     progress.show(job.grouped ? fmt::format("starting {} rank(s)", ranks) : "starting");
-    fault = launch(job, on_event, nursery);
+    fault = launch(job, on_event, nursery,
+                   [&] { return (job.grouped || ledger.has_plan()) && deadline_has_passed(job); });
+    if (fault && fault->stopped) {
+      ledger.stop_at_deadline(expected);
+      fault.reset();
+    }
     if (fault) ledger.charge(*fault, job);
     if (fault && job.candidate) {
       Report so_far;
@@ -64,7 +69,7 @@ Supervised supervise(Job job, Report& report, Nursery* nursery) {
         harness_row(job, "start", report.environment.value("device", job.device), ranks);
     report.checks.push_back({row, Status::kFail, fault->reason});
   }
-  return {ledger.has_grouped_cases(), job.given_up};
+  return {ledger.grouped_rows(), job.given_up};
 }
 
 }  // namespace assay::bench

@@ -17,6 +17,7 @@ struct Fault {
   std::string row;   // Empty in a step of the harness's own.
   std::string reason;
   bool loading = false;  // A candidate was being imported.
+  bool stopped = false;  // Nobody is to blame: the supervisor wanted no more.
 };
 
 // Follows each rank's events, and finds the rank to blame. Times are seconds on any one clock.

@@ -53,6 +53,7 @@ Json describe_environment(const Worker& worker) {
           {"size", job.size},
           {"ranks", job.ranks},
           {"processes", job.processes},
+          {"deadline", job.deadline},
           {"model", job.model.empty() ? Json() : Json(job.model)},
           {"candidates", job.candidates},
           {"imports", job.imports},

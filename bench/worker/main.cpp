@@ -24,9 +24,12 @@ void list(Channel& channel) {
   channel.send("catalog", {{"records", records}});
 }
 
-void announce(const Worker& worker, const std::vector<Task>& tasks, bool grouped) {
-  Json planned = Json::array();
-  for (const Task& task : tasks) {
+void announce(const Worker& worker, const Plan& plan) {
+  Json planned = Json::array(), grouped = Json::array();
+  for (const Task& task : plan.grouped) {
+    for (const Contender& contender : task.contenders) grouped.push_back(contender.row);
+  }
+  for (const Task& task : plan.tasks) {
     if (planned.empty() || planned.back()["name"] != task.name) {
       planned.push_back({{"name", task.name}, {"rows", Json::array()}});
     }
@@ -55,7 +58,7 @@ void work(Ranks& ranks, bool& started) {
     for (const Task& task : plan.tasks) goldens.find(task);
     for (const Task& task : plan.grouped) goldens.find(task);
   }
-  announce(worker, plan.tasks, !plan.grouped.empty());
+  announce(worker, plan);
   // What has been imported is never garbage, and collections are quick without it.
   import("gc").attr("freeze")();
   started = true;

@@ -50,13 +50,10 @@ class Planner {
       if (!job_.replay.empty()) static_cast<void>(Inputs(worker_, task, 0));
       workloads[task.record.ptr()] += task.is_workload() && fits_world(task);
       if (!job_.again.empty() && !job_.again.contains(row(task, "").work())) continue;
-      if (is_grouped(task) == job_.grouped) {
-        guest != nullptr ? add_candidate(task, *guest) : add_contenders(task);
-        std::erase_if(task.contenders, [&](auto& contender) { return is_left_out(contender.row); });
-        plan.tasks.push_back(std::move(task));
-      } else if (is_grouped(task)) {
-        plan.grouped.push_back(std::move(task));
-      }
+      if (job_.grouped && !is_grouped(task)) continue;
+      guest != nullptr ? add_candidate(task, *guest) : add_contenders(task);
+      std::erase_if(task.contenders, [&](auto& contender) { return is_left_out(contender.row); });
+      (is_grouped(task) == job_.grouped ? plan.tasks : plan.grouped).push_back(std::move(task));
     }
     if (guest != nullptr && plan.tasks.empty() && plan.grouped.empty()) {
       throw InputError(fmt::format("{} is for {}, and no case of that is selected", guest->name,

@@ -8,7 +8,7 @@ namespace assay::bench {
 
 struct Plan {
   std::vector<Task> tasks;    // For this launch.
-  std::vector<Task> grouped;  // Those that wait for a launch with a process group. No contenders.
+  std::vector<Task> grouped;  // Those that wait for a launch with a process group.
 };
 
 // Resolves names, originals and inputs, so that bad input shows before work starts. In the process

@@ -19,8 +19,10 @@ class TwoRanks : public testing::Test {
     for (const char* name : {"a", "b", "c"}) {
       tasks.push_back({{"name", name}, {"rows", std::vector{row(name)}}});
     }
-    ledger.heard(
-        0, {{"event", "plan"}, {"environment", {{"k", 1}}}, {"grouped", false}, {"tasks", tasks}});
+    ledger.heard(0, {{"event", "plan"},
+                     {"environment", {{"k", 1}}},
+                     {"grouped", Json::array()},
+                     {"tasks", tasks}});
   }
   void pass(int rank, const std::string& name) {
     ledger.heard(rank, {{"event", "check"}, {"check", Check{row(name), kPass}}, {"bits", ""}});
@@ -77,8 +79,10 @@ TEST(Ledger, ACandidateFarBelowTheFloorFailsAndHasNoTime) {
     mine.contender = "candidate:mine.py:f";
     Ledger ledger(1);
     const Json tasks = Json::array({{{"name", "a"}, {"rows", std::vector{mine}}}});
-    ledger.heard(
-        0, {{"event", "plan"}, {"environment", {{"k", 1}}}, {"grouped", false}, {"tasks", tasks}});
+    ledger.heard(0, {{"event", "plan"},
+                     {"environment", {{"k", 1}}},
+                     {"grouped", Json::array()},
+                     {"tasks", tasks}});
     ledger.heard(0, {{"event", "check"}, {"check", Check{mine, kPass}}, {"bits", ""}});
     ledger.heard(
         0, {{"event", "measurement"}, {"measurement", Measurement{mine, {seconds}, {1, 3, 5}}}});
