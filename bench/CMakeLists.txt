@@ -77,6 +77,7 @@ add_executable(
   measure/seating.cpp
   measure/timing.cpp
   verify/compare.cpp
+  verify/exact.cpp
   verify/golden.cpp
   verify/inputs.cpp
   verify/observation.cpp

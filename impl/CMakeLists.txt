@@ -21,7 +21,6 @@ set_target_properties(assay_core PROPERTIES LIBRARY_OUTPUT_DIRECTORY "${ASSAY_PA
 
 if(ASSAY_WITH_CUDA)
   target_compile_definitions(assay_core PRIVATE ASSAY_WITH_CUDA)
-  target_link_libraries(assay_core PRIVATE torch::cuda)
 endif()
 
 function(assay_cuda_kernels)

@@ -40,7 +40,7 @@ def _note_wanted(wanted: int) -> None:
 
 def _can_fork() -> bool:
     """A fork has neither a CUDA context nor the threads of its parent, such as OpenMP's."""
-    if torch.cuda.device_count() > 0:
+    if torch.accelerator.device_count() > 0:
         return False
     # Libraries that are safe to fork, such as OpenBLAS, end their threads when they see one.
     if (child := os.fork()) == 0:

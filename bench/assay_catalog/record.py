@@ -133,6 +133,8 @@ class Workload(Case):
     reads: int = 0
     writes: int = 0
     """With `reads`, the bytes that each rank must move. They give the floor."""
+    uploads: int = 0
+    """The bytes that must cross from the host to a GPU, whose link then gives the floor."""
     timed: Function | None = None
     """Replaces `drive` while measuring, where `drive` spends time on observing."""
     reset: Function | None = None

@@ -54,6 +54,7 @@ _SETTINGS = {
     "matmul precision": _Setting(_common_precision, _set_common_precision),
     "CPU matmul precision": _precision(torch.backends.mkldnn.matmul),  # type: ignore[attr-defined]
     "CUDA matmul precision": _precision(torch.backends.cuda.matmul),
+    "cuDNN convolution precision": _precision(torch.backends.cudnn.conv),  # type: ignore[attr-defined]
     "deterministic mode": _Setting(
         torch.are_deterministic_algorithms_enabled, torch.use_deterministic_algorithms
     ),
@@ -61,12 +62,16 @@ _SETTINGS = {
         lambda: sys.float_info.min / 2 == 0, torch.set_flush_denormal
     ),
 }
-_STREAM = {"current stream": _Setting(torch.cuda.current_stream, torch.cuda.set_stream)}
+_STREAM = {
+    "current stream": _Setting(torch.accelerator.current_stream, torch.accelerator.set_stream)
+}
 
 
 def current() -> dict[str, Any]:
-    # Asking for the stream would start CUDA.
-    settings = _SETTINGS | _STREAM if torch.cuda.is_initialized() else _SETTINGS
+    # Asking for the stream would start the device.
+    accelerator = torch.accelerator.current_accelerator()
+    in_use = accelerator is not None and torch.get_device_module(accelerator).is_initialized()
+    settings = _SETTINGS | _STREAM if in_use else _SETTINGS
     return {name: setting.get() for name, setting in settings.items()}
 
 

@@ -56,7 +56,7 @@ std::string repeat_command(const Job& job, const Row& row, bool whole_utility) {
       options("--case", whole_utility ? job.cases : std::vector{row.case_key()});
   }
   option("--replay", job.replay);
-  option("--device", row.device);
+  if (row.is_on_hardware()) option("--device", row.device);
   if (job.size != Job().size) option("--size", job.size);
   if (row.ranks > 1) option("--ranks", std::to_string(row.ranks));
   if (job.processes > 1 && job.replay.empty()) option("--processes", std::to_string(job.processes));

@@ -76,7 +76,7 @@ Shortfall shortfall(const Coverage& coverage, const Check& check) {
   if (check.status != Status::kPass && check.status != Status::kDiverges) {
     return {0, "none of its checks passed"};
   }
-  if (row.device != device) return {1, "it passed only on " + row.device};
+  if (row.device != device || !row.is_on_hardware()) return {1, "it passed only on " + row.device};
   if (coverage.backend && row.backend != coverage.backend) {
     return {2, "it passed only " + (row.backend ? "over " + *row.backend : "in a lone process")};
   }

@@ -19,6 +19,7 @@ namespace {
 // the gate judges get more of the time than their yardsticks.
 constexpr double kSmallRoundSeconds = 0.03, kFullRoundSeconds = 0.1, kJudgedShare = 3;
 constexpr double kMostCalls = 200;
+constexpr double kLongestHeadStart = 0.05;
 
 // More rounds are added until each judged time has this standard error, or the budget is spent.
 constexpr double kWantedError = 0.007;
@@ -34,6 +35,7 @@ struct Entry {
   const Contender* contender;
   Measurement measurement;
   int calls = 1;
+  double latest_seconds = 0;
   bool failed = false;
 
   bool is_settled() const {
@@ -60,7 +62,7 @@ class Bench {
   void choose_calls(Entry& entry) {
     step(entry, [&] {
       const auto start = std::chrono::steady_clock::now();
-      timed_call(entry);
+      entry.latest_seconds = timed_call(entry);
       double length = worker_.job.size == "full" ? kFullRoundSeconds : kSmallRoundSeconds;
       if (entry.contender->row.is_judged()) length *= kJudgedShare;
       entry.calls = static_cast<int>(std::clamp(length / seconds_since(start), 1.0, kMostCalls));
@@ -74,11 +76,13 @@ class Bench {
 
   void time_round(Entry& entry, bool last) {
     step(entry, [&] {
+      if (!on_cpu_) entry.measurement.kernel_seconds.push_back(time_kernels(entry));
       const ContentionWatch contention;
       pace_ = {};
       int left = entry.calls;
-      entry.measurement.seconds.push_back(
-          median_seconds(entry.calls, [&] { return timed_call(entry, last && --left == 0); }));
+      entry.latest_seconds =
+          median_seconds(entry.calls, [&] { return timed_call(entry, last && --left == 0); });
+      entry.measurement.seconds.push_back(entry.latest_seconds);
       pace_.add_round_to(entry.measurement.paces);
       entry.measurement.contention.push_back(contention.share());
       if (last) inspect_(*entry.contender, with_leeway(task_, *entry.contender, inputs_, result_));
@@ -109,7 +113,11 @@ class Bench {
     if (!moves_bytes_) return std::nullopt;
     worker_.begin(task_);
     const bool writes = worker_.ranks.any(writes_ > 0);
-    return (reads_ + writes_) / (writes ? probe_.copy_bandwidth() : probe_.read_bandwidth());
+    const double in_memory =
+        (reads_ + writes_) / (writes ? probe_.copy_bandwidth() : probe_.read_bandwidth());
+    const auto uploads = task_.spec.attr("uploads").cast<std::int64_t>();
+    if (on_cpu_ || uploads == 0) return in_memory;
+    return std::max(in_memory, uploads / probe_.link_bandwidth());
   }
 
  private:
@@ -119,6 +127,7 @@ class Bench {
     try {
       work();
     } catch (const py::error_already_set& error) {
+      worker_.device.synchronize();  // A fault on the device must end this step, not another's.
       inspect_(*entry.contender, observe_exception(error.type(), text_of(error.value())));
       entry.failed = true;
     }
@@ -132,13 +141,22 @@ class Bench {
     if (const py::object reset = task_.spec.attr("reset"); !reset.is_none()) inputs_.apply(reset);
   }
 
-  double timed_call(const Entry& entry, bool judged = false) {
+  // The host gets a head start of a whole call, so the device never waits for a launch.
+  double time_kernels(const Entry& entry) {
+    const double head_start = std::min(1.5 * entry.latest_seconds, kLongestHeadStart);
+    return median_seconds(entry.calls / 3 + 1,
+                          [&] { return timed_call(entry, false, head_start); });
+  }
+
+  double timed_call(const Entry& entry, bool judged = false, double head_start = 0) {
     reset(judged);
     if (heap_) heap_->shuffle();
     if (on_cpu_ && moves_bytes_) pace_.before_flush();
     if (moves_bytes_) probe_.flush_caches();
     if (on_cpu_) pace_.before_call();
+    worker_.device.synchronize();
     worker_.ranks.barrier();
+    if (head_start > 0) worker_.device.delay(head_start);
     const double seconds =
         worker_.device.seconds([&] { result_ = inputs_.drive(drive_, *entry.contender); });
     if (on_cpu_) pace_.after_call();
@@ -158,7 +176,7 @@ class Bench {
   const py::object drive_;
   const std::int64_t reads_, writes_;
   const bool moves_bytes_ = worker_.ranks.any(reads_ + writes_ > 0);
-  const bool on_cpu_ = !worker_.device.is_cuda();
+  const bool on_cpu_ = worker_.device.is_cpu();
   std::optional<HeapShuffle> heap_ = on_cpu_ ? std::make_optional<HeapShuffle>() : std::nullopt;
   PaceWatch pace_;     // Of this round.
   py::object result_;  // Freed outside the timed call.

@@ -5,6 +5,7 @@
 #include <sys/mman.h>
 
 #include <algorithm>
+#include <bit>
 
 #include "assay/kernel/parallel.h"
 #include "bench/measure/stream.h"
@@ -27,7 +28,9 @@ class Collector : public benchmark::BenchmarkReporter {
 
 std::int64_t probe_bytes(const Device& device) {
   constexpr std::int64_t kLeast = 64 << 20, kOnGpu = 1 << 30;
-  if (device.is_cuda()) return kOnGpu;
+  if (!device.is_cpu()) {
+    return std::min<std::int64_t>(kOnGpu, std::bit_floor<std::uint64_t>(device.total_bytes() / 32));
+  }
   std::int64_t bytes = kLeast;
   for (const auto& cache : benchmark::CPUInfo::Get().caches) {
     // With several sockets or core complexes, the threads reach several such caches.
@@ -41,17 +44,17 @@ std::int64_t probe_bytes(const Device& device) {
 std::int64_t part_bytes(const Device& device) {
   constexpr std::int64_t kMostForAThread = 32 << 20;
   const std::int64_t bytes = probe_bytes(device);
-  return device.is_cuda() ? bytes : std::min(bytes, kMostForAThread * thread_count());
+  return device.is_cpu() ? std::min(bytes, kMostForAThread * thread_count()) : bytes;
 }
 
 at::Tensor buffer(const Device& device) {
   const std::int64_t bytes = probe_bytes(device), block = kStreamBlock;
-  at::Tensor memory = at::empty(
-      {bytes + block}, at::TensorOptions(at::kByte).device(device.torch().cast<at::Device>()));
+  at::Tensor memory =
+      at::empty({bytes + block}, at::TensorOptions(at::kByte).device(device.torch()));
   memory =
       memory.narrow(0, -reinterpret_cast<std::intptr_t>(memory.data_ptr()) & (block - 1), bytes);
   // The floor is the best that the machine can do, so it gets the best pages.
-  if (!device.is_cuda()) madvise(memory.data_ptr(), bytes, MADV_HUGEPAGE);
+  if (device.is_cpu()) madvise(memory.data_ptr(), bytes, MADV_HUGEPAGE);
   return memory.view(at::kFloat).fill_(1);
 }
 
@@ -119,7 +122,6 @@ MemoryProbe& MemoryProbe::of(const Device& device) {
   return probe;
 }
 
-// No wait on a GPU: the call is queued behind it, and so its launch is hidden.
 void MemoryProbe::flush_caches() const { read_all(target_); }
 
 std::pair<at::Tensor, at::Tensor> MemoryProbe::next_parts() {
@@ -140,6 +142,15 @@ double MemoryProbe::copy_bandwidth() {
   return 2 * part_bytes_ / median_seconds(kProbeCalls, [&] {
            const auto parts = next_parts();
            return device_.seconds([&] { copy_all(parts.first, parts.second); });
+         });
+}
+
+double MemoryProbe::link_bandwidth() {
+  // A link is far slower than the device's memory, so a part is enough.
+  const at::Tensor target = target_.narrow(0, 0, target_.numel() / 8);
+  if (!pinned_.defined()) pinned_ = target.cpu().pin_memory();
+  return pinned_.nbytes() / median_seconds(kProbeCalls, [&] {
+           return device_.seconds([&] { target.copy_(pinned_, /*non_blocking=*/true); });
          });
 }
 

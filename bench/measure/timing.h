@@ -23,6 +23,8 @@ class MemoryProbe {
   // In bytes a second, measured now. A copy counts the bytes read and the bytes written.
   double read_bandwidth();
   double copy_bandwidth();
+  // From pinned host memory to an accelerator.
+  double link_bandwidth();
 
  private:
   explicit MemoryProbe(const Device& device);
@@ -31,7 +33,7 @@ class MemoryProbe {
   std::pair<at::Tensor, at::Tensor> next_parts();
 
   const Device& device_;
-  at::Tensor source_, target_;
+  at::Tensor source_, target_, pinned_;
   std::int64_t part_bytes_, next_part_ = 0;
 };
 

@@ -69,6 +69,9 @@ Json measurements_data(const Dossier& dossier) {
     const Measurement& measurement = *figures.measurement;
     Json& out = rows.emplace_back(named(measurement.row));
     out["time"] = figure(figures.time);
+    if (!measurement.kernel_seconds.empty()) {
+      out["kernels"] = rounded(median(measurement.kernel_seconds));
+    }
     out["speedup"] = figure(figures.speedup);
     out["yardstick"] = figures.yardstick;
     out["floor"] = figure(figures.floor_ratio);

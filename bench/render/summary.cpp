@@ -83,6 +83,8 @@ std::vector<std::string> gaps(const Report& report) {
     const Row& row = check.row;
     originals_ran |= row.contender == "original" && check.status != Status::kSkipped;
     if (!counts_as_coverage(check)) continue;
+    if (!row.is_on_hardware())
+      return {"This is a rehearsal. Nothing ran on a GPU, or as on a CPU."};
     ++(row.device == "cuda" ? on_gpu : on_cpu);
     over_nccl += row.backend == "nccl";
     on_ranks += row.ranks > 1;

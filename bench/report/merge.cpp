@@ -41,6 +41,7 @@ Measurement merge(const std::vector<Measurement>& ranks) {
   Measurement merged = ranks.at(0);
   for (const Measurement& rank : ranks) {
     raise_each(merged.seconds, rank.seconds);
+    raise_each(merged.kernel_seconds, rank.kernel_seconds);
     raise_each(merged.anchor_seconds, rank.anchor_seconds);
     raise_each(merged.floor_rounds, rank.floor_rounds);
     raise_each(merged.contention, rank.contention);

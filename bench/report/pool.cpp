@@ -28,6 +28,7 @@ void pool(Measurement& measurement, const Measurement& later) {
   measurement.process.resize(measurement.seconds.size(), 0);
   append(measurement.process, std::vector(later.seconds.size(), measurement.process.back() + 1));
   append(measurement.seconds, later.seconds);
+  append(measurement.kernel_seconds, later.kernel_seconds);
   append(measurement.anchor_seconds, later.anchor_seconds);
   if (measurement.anchor_seconds.size() != measurement.seconds.size()) {
     measurement.anchor_seconds.clear();

@@ -121,12 +121,14 @@ void to_json(Json& out, const Measurement& measurement) {
   if (!measurement.process.empty()) {
     out["process"] = std::vector<int>(measurement.process.begin(), measurement.process.end());
   }
+  if (!measurement.kernel_seconds.empty()) out["kernel_seconds"] = measurement.kernel_seconds;
   if (!measurement.anchor_seconds.empty()) out["anchor_seconds"] = measurement.anchor_seconds;
 }
 
 void from_json(const Json& in, Measurement& measurement) {
   in.get_to(measurement.row);
   measurement_fields(measurement, reader(in));
+  measurement.kernel_seconds = in.value("kernel_seconds", std::vector<double>());
   measurement.anchor_seconds = in.value("anchor_seconds", std::vector<double>());
 }
 

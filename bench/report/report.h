@@ -40,6 +40,8 @@ struct Row {
   std::string id() const;
   // Whether a failure is assay's or its user's. Originals and peers are only yardsticks.
   bool is_judged() const;
+  // False on a device that only stands in for one, and so proves nothing of a CPU or a GPU.
+  bool is_on_hardware() const { return device == "cpu" || device == "cuda"; }
 };
 
 enum class Status { kPass, kDiverges, kSkipped, kFail };  // From best to worst.
@@ -61,6 +63,8 @@ using Paces = std::map<std::string, std::vector<double>>;
 struct Measurement {
   Row row;
   std::vector<double> seconds;
+  // Off the CPU: the same rounds without the time of launching the call's kernels.
+  std::vector<double> kernel_seconds;
   std::vector<double> floor_rounds;  // Empty for a job that moves no bytes.
   // For each round, the share of its time in which the machine ran other work on our cores.
   std::vector<double> contention;

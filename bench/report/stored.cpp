@@ -106,6 +106,9 @@ Measurement read_measurement(const Field& in) {
   if (const auto process = in.find("process")) {
     measurement.process = read_process(*process, measurement.seconds.size());
   }
+  if (const auto kernels = in.find("kernel_seconds")) {
+    measurement.kernel_seconds = kernels->all_at_least(0);
+  }
   if (const auto anchor = in.find("anchor_seconds")) {
     measurement.anchor_seconds = anchor->all_positive();
   }

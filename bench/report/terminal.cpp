@@ -25,6 +25,12 @@ std::string time_text(double seconds) {
   return scaled(seconds * 1e9, 1000, {"ns", "us", "ms", "s"});
 }
 
+// On a GPU, the kernels' own time follows the call's.
+std::string time_text(double seconds, const Measurement& of) {
+  if (of.kernel_seconds.empty()) return time_text(seconds);
+  return fmt::format("{} (kernels {})", time_text(seconds), time_text(median(of.kernel_seconds)));
+}
+
 std::string bytes_text(std::int64_t bytes) {
   return scaled(static_cast<double>(bytes), 1024, {"B", "KiB", "MiB", "GiB"});
 }
@@ -122,7 +128,7 @@ std::string table(const Report& report) {
       const Check& check = *checks.at(m.row.id());
       const double seconds = median(m.seconds);
       add({first ? "  " + workload_title(m.row) : "", m.row.contender, status_text(check.status)},
-          {time_text(seconds), ratio(original_seconds[work], seconds),
+          {time_text(seconds, m), ratio(original_seconds[work], seconds),
            ratio(seconds, m.floor_seconds()), bytes_text(m.peak_bytes())},
           error_text(check.max_error));
     }
@@ -139,7 +145,7 @@ std::string ranked_table(const std::vector<const Measurement*>& field) {
       {"  rank", "contender", "time", "of tuned", "95% interval", "speed-up", "floor", "memory"}};
   for (const auto& [m, time, of_tuned, place, tie] : order) {
     lines.push_back({place == 0 ? "  -" : fmt::format("  {}{}", place, tie ? " tie" : ""),
-                     m->row.contender, time_text(time), ratio(time, seconds["tuned"]),
+                     m->row.contender, time_text(time, *m), ratio(time, seconds["tuned"]),
                      of_tuned ? ratio(of_tuned->low, 1) + " to " + ratio(of_tuned->high, 1) : "",
                      ratio(seconds["original"], time),
                      ratio(median(m->seconds), m->floor_seconds()), bytes_text(m->peak_bytes())});

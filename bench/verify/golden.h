@@ -27,14 +27,14 @@ std::string golden_stem(const Task& task, const Job& job);
 void write_goldens(const std::filesystem::path& stem, const std::string& utility,
                    const GoldenFile& mine, const Ranks& ranks);
 
-// This rank's committed goldens. Whatever is missing or altered is an InputError.
+// This rank's committed goldens. A file that is missing or altered is an InputError.
 class Goldens {
  public:
   Goldens(const Job& job, int rank) : job_(job), rank_(rank) {}
 
   const GoldenFile& file(const Task& task);
 
-  // Null for a case that is not meant to have one.
+  // Null for a case that is not meant to have one. One that its file lacks is of no inputs.
   const Golden* find(const Task& task);
 
  private:

@@ -85,6 +85,10 @@ Observation Inputs::memory() const {
 
 std::string Inputs::digest() const { return bench::digest(arguments()); }
 
+bool Inputs::were_recorded_as(const std::string& recorded, const Device& device) const {
+  return recorded == bench::digest(as_on_cpu(arguments(), device.type())) || recorded == digest();
+}
+
 Observation Inputs::snapshot() const {
   Observation all = memory();
   for (Leaf& leaf : all) {
@@ -125,6 +129,20 @@ void Inputs::refill_from(const Inputs& other) const {
   }
 }
 
+void Inputs::write_late(const Device& device, double seconds) const {
+  std::vector<std::pair<at::Tensor, at::Tensor>> kept;
+  for (const Leaf& leaf : memory()) {
+    if (!leaf.values.defined() || leaf.values.is_cpu()) continue;
+    kept.emplace_back(leaf.values, leaf.values.clone());
+  }
+  if (kept.empty()) return;
+  // Zeros, because they are also valid as indices.
+  for (const auto& [bytes, values] : kept) bytes.zero_();
+  device.synchronize();
+  device.delay(seconds);
+  for (const auto& [bytes, values] : kept) bytes.copy_(values);
+}
+
 Outcome run_poisoned(const Worker& worker, const Task& task, const Contender& contender,
                      const Inputs& inputs) {
   Outcome outcome;
@@ -136,7 +154,6 @@ Outcome run_poisoned(const Worker& worker, const Task& task, const Contender& co
     }
     outcome.observation = observe(outcome.value);
     outcome.at_return = sample(outcome.observation);
-    worker.device.synchronize();
   } catch (const py::error_already_set& error) {
     outcome = raised(error.type(), text_of(error.value()));
   } catch (const c10::Error& error) {
@@ -144,6 +161,8 @@ Outcome run_poisoned(const Worker& worker, const Task& task, const Contender& co
     outcome = raised(PyExc_RuntimeError, error.what_without_backtrace());
   }
   worker.device.poison_allocations(false);
+  // After an illegal access nobody else can run here. Ending now blames this contender alone.
+  worker.device.synchronize();
   // A rank that raised must not start the next call while its peers are still in this one.
   worker.ranks.barrier();
   return outcome;

@@ -24,6 +24,8 @@ class Inputs {
 
   // Of the arguments alone, whose bits are the same on every platform.
   std::string digest() const;
+  // Whether a recording on the CPU had this digest, though these inputs may name their device.
+  bool were_recorded_as(const std::string& recorded, const Device& device) const;
 
   // The forms of the arguments and held tensors, and a copy of all the memory behind them.
   Observation snapshot() const;
@@ -39,6 +41,9 @@ class Inputs {
   bool can_refill_from(const Inputs& other) const;
   // Overwrites the tensors where they are, unseen by their version counters.
   void refill_from(const Inputs& other) const;
+  // The device's tensors hold zeros until the current stream, so much later, puts their values
+  // back. A kernel on another stream that does not wait for that one reads the zeros.
+  void write_late(const Device& device, double seconds) const;
 
  private:
   Observation arguments() const;
@@ -56,6 +61,7 @@ struct Outcome {
 };
 
 // Drives the contender with every new allocation poisoned, so that unwritten output shows as NaN.
+// Throws if the call has spoilt the device.
 Outcome run_poisoned(const Worker& worker, const Task& task, const Contender& contender,
                      const Inputs& inputs);
 

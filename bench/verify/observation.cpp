@@ -135,6 +135,17 @@ Observation sample(Observation observation) {
   return observation;
 }
 
+Observation as_on_cpu(Observation observation, const std::string& device_type) {
+  if (device_type == "cpu") return observation;
+  const py::object substitute = import("re").attr("sub");
+  const std::string named = fmt::format(R"(\b{}\b(?::\d+|('), index=\d+)?)", device_type);
+  for (Leaf& leaf : observation) {
+    if (leaf.form.find(device_type) == std::string::npos) continue;
+    leaf.form = text_of(substitute(named, "cpu\\1", leaf.form));
+  }
+  return observation;
+}
+
 std::string digest(const Observation& observation) {
   const py::object hash = import("hashlib").attr("sha256")();
   for (const Leaf& leaf : observation) {

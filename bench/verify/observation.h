@@ -35,6 +35,9 @@ bool is_exception(const Observation& observation);
 // A copy on the CPU, in which each large tensor is cut down to evenly spread elements.
 Observation sample(Observation observation);
 
+// Goldens are recorded on the CPU, so wherever a form names this type of device, it now names that.
+Observation as_on_cpu(Observation observation, const std::string& device_type);
+
 // A digest of the forms and of every bit of the values.
 std::string digest(const Observation& observation);
 std::string sha256(const py::handle& bytes);

@@ -5,7 +5,6 @@
 namespace assay::bench {
 namespace {
 
-constexpr int kLastVariant = 2;
 // Whole elements of any dtype, so that each value is one that the case could have had there.
 constexpr std::int64_t kWord = 8;
 constexpr std::int64_t kPrimeStride = 1'000'003;
@@ -13,9 +12,10 @@ constexpr std::int64_t kPrimeStride = 1'000'003;
 }  // namespace
 
 TimedInputs::TimedInputs(const Worker& worker, const Task& task) : Inputs(worker, task, 0) {
-  const std::optional<Inputs> last = last_values(worker, task, *this);
-  if (!last || !can_refill_from(*last)) return;
-  const Observation mine = memory(), theirs = last->memory();
+  if (task.spec.attr("mutates").cast<bool>()) return;
+  const Inputs last(worker, task, kLastVariant);
+  if (!can_refill_from(last)) return;
+  const Observation mine = memory(), theirs = last.memory();
   for (std::size_t i = 0; i < mine.size(); ++i) {
     const at::Tensor& bytes = mine[i].values;
     const auto is_the_same = [&](const Bytes& other) { return other.mine.is_alias_of(bytes); };
@@ -24,14 +24,6 @@ TimedInputs::TimedInputs(const Worker& worker, const Task& task) : Inputs(worker
     }
   }
   std::ranges::stable_sort(whole_, std::greater(), [](auto& bytes) { return bytes.mine.numel(); });
-}
-
-std::optional<Inputs> TimedInputs::last_values(const Worker& worker, const Task& task,
-                                               const Inputs& first) {
-  if (task.spec.attr("mutates").cast<bool>()) return std::nullopt;
-  Inputs last(worker, task, kLastVariant);
-  if (!worker.ranks.any(first.can_refill_from(last))) return std::nullopt;
-  return last;
 }
 
 void TimedInputs::renew(bool last) {

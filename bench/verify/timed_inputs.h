@@ -10,11 +10,9 @@ namespace assay::bench {
 // keyed on their content saves no time, and one keyed on anything else gives a wrong last result.
 class TimedInputs : public Inputs {
  public:
-  TimedInputs(const Worker& worker, const Task& task);
+  static constexpr int kLastVariant = 2;
 
-  // The values of the last timed call, or none if it gets the first values. Every rank must ask.
-  static std::optional<Inputs> last_values(const Worker& worker, const Task& task,
-                                           const Inputs& first);
+  TimedInputs(const Worker& worker, const Task& task);
 
   // In place: the first values but for one word, another each time, or else the last values.
   void renew(bool last);

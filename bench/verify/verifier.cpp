@@ -2,11 +2,17 @@
 
 #include <fmt/format.h>
 
+#include <algorithm>
+
+#include "bench/supervise/process.h"
 #include "bench/verify/threads.h"
 #include "bench/verify/timed_inputs.h"
 
 namespace assay::bench {
 namespace {
+
+constexpr int kNewVariant = 1;
+constexpr double kLeastDelay = 0.005, kMostDelay = 0.5;
 
 Margin bound(const Task& task) {
   const py::object bound = task.record.attr("bound");
@@ -19,9 +25,8 @@ Margin tolerance_and_bound(const Task& task) {
 }
 
 // The golden's values with the exact result's terms, so that the bound applies to it too.
-Observation with_terms(Observation golden, const Observation& exact) {
-  if (exact.size() != golden.size()) return golden;
-  const Observation sampled = sample(exact);
+Observation with_terms(Observation golden, const Observation& sampled) {
+  if (sampled.size() != golden.size()) return golden;
   for (std::size_t i = 0; i < golden.size(); ++i) {
     if (golden[i].form != sampled[i].form) continue;
     golden[i].terms = sampled[i].terms;
@@ -34,11 +39,6 @@ Observation with_terms(Observation golden, const Observation& exact) {
 constexpr char kChangedLate[] =
     "its result changed after it had returned: it left work running on another thread or stream";
 
-std::string rounding_note(const Task& task, const Observation& result, const Observation& exact) {
-  if (!compare(result, exact, tolerance_and_bound(task)).agrees()) return "";
-  return "; that is within the original's tolerance, but the bound allows less rounding";
-}
-
 void keep_first(std::string& problem, std::string another) {
   if (problem.empty()) problem = std::move(another);
 }
@@ -46,54 +46,75 @@ void keep_first(std::string& problem, std::string another) {
 }  // namespace
 
 Verifier::Verifier(const Worker& worker, const Task& task, const Golden* golden)
-    : worker_(worker), task_(task), golden_(golden) {
+    : worker_(worker),
+      task_(task),
+      golden_(golden),
+      exact_(worker, task),
+      unprepared_(task.unprepared) {
   worker.begin(task);
   enable_tuned_kernels(true);
-  try {
-    prepare();
-  } catch (const py::error_already_set& error) {
-    unprepared_ = std::string("the case or its exact version raised ") + error.what();
-  }
-  if (worker.ranks.any(!unprepared_.empty()) && unprepared_.empty()) {
-    unprepared_ = "another rank could not prepare the case";
-  }
+  prepare();
   if (unprepared_.empty() && golden_ != nullptr) golden_problem_ = judge_golden();
 }
 
-void Verifier::prepare() {
-  const Inputs inputs(worker_, task_, 0);
-  if (golden_ != nullptr && golden_->inputs != inputs.digest()) {
-    throw InputError(fmt::format(
-        "the golden for {} was recorded from other inputs; run `assay record`", task_.name));
+bool Verifier::attempt(const std::function<void()>& step) {
+  try {
+    if (unprepared_.empty()) step();
+  } catch (const py::error_already_set& error) {
+    unprepared_ = std::string("the case or its exact version raised ") + error.what();
   }
-  if (const py::object raises = task_.spec.attr("raises"); !raises.is_none()) {
-    exact_ = observe_exception(raises);
-    return;
+  worker_.device.synchronize();  // A fault on the device must end this task, not the next.
+  if (!worker_.ranks.any(!unprepared_.empty())) return true;
+  for (const py::handle theirs : worker_.ranks.gather(py::bytes(unprepared_))) {
+    keep_first(unprepared_, theirs.cast<std::string>());
   }
-  py::object exact = task_.spec.attr("exact");
-  if (exact.is_none()) exact = task_.record.attr("exact");
-  if (exact.is_none()) return;
-  exact_ = observe(inputs.apply(exact));
-  if (worker_.job.command == "run" && task_.is_workload() && is_rechecked()) {
-    if (const auto last = TimedInputs::last_values(worker_, task_, inputs)) {
-      last_exact_ = observe(last->apply(exact));
-    }
-  }
+  return false;
+}
 
-  Inputs others(worker_, task_, 1);
-  if (!worker_.ranks.any(inputs.can_refill_from(others))) return;
-  new_exact_ = observe(others.apply(exact));
-  new_values_ = std::move(others);
+void Verifier::prepare() {
+  std::optional<Inputs> first, other;
+  const auto build = [&] {
+    first.emplace(worker_, task_, 0);
+    if (golden_ == nullptr || first->were_recorded_as(golden_->inputs, worker_.device)) return;
+    unprepared_ = golden_->inputs.empty() ? "its golden is missing"
+                                          : "its golden was recorded from other inputs";
+    unprepared_ += "; run `assay record`";
+  };
+  if (!attempt(build) || !exact_.depend_on_inputs()) return;
+  if (!attempt([&] { exact_.add(0, *first); })) return;
+
+  const auto add_variant = [&](int variant) {
+    other.reset();
+    return attempt([&] { other.emplace(worker_, task_, variant); }) &&
+           worker_.ranks.any(first->can_refill_from(*other)) &&
+           attempt([&] { exact_.add(variant, *other); });
+  };
+  if (add_variant(kNewVariant)) new_values_ = other;
+  if (worker_.job.command == "run" && task_.is_workload() && is_rechecked() &&
+      !task_.spec.attr("mutates").cast<bool>() && add_variant(TimedInputs::kLastVariant)) {
+    last_variant_ = TimedInputs::kLastVariant;
+  }
+}
+
+Comparison Verifier::against_golden(const Observation& result, const Observation& golden,
+                                    const Margin& margin) const {
+  const std::string device = worker_.device.type();
+  return compare(as_on_cpu(sample(result), device), as_on_cpu(golden, device), margin);
+}
+
+std::string Verifier::rounding_note(const Observation& result, int variant) const {
+  if (!exact_.compare(result, variant, tolerance_and_bound(task_)).agrees()) return "";
+  return "; that is within the original's tolerance, but the bound allows less rounding";
 }
 
 std::string Verifier::judge_golden() const {
   const bool declared = task_.diverges_on("cpu");
-  if (exact_.empty()) {
+  if (!exact_.exist()) {
     if (declared) return "the case declares a divergence, but gives no right result";
     if (!is_exception(golden_->result)) return "";
     return "the original " + golden_->result.front().form + ", which the case does not declare";
   }
-  const Comparison found = compare(golden_->result, sample(exact_), tolerance(task_));
+  const Comparison found = against_golden(golden_->result, exact_.sampled(), tolerance(task_));
   if (!declared) {
     return found.agrees() ? "" : "an undeclared divergence: the golden's " + found.problem;
   }
@@ -111,30 +132,33 @@ Margin Verifier::margin(const Contender& contender) const {
 Comparison Verifier::judge(const Contender& contender, const Observation& result) const {
   Comparison found;
   // Where the original fails to refuse an input, the exception's type is only assay's choice.
-  if (is_candidate(contender) && task_.diverges_on(contender.row.device) && !exact_.empty() &&
-      is_exception(exact_) && is_exception(result) &&
+  if (is_candidate(contender) && task_.diverges_on(worker_.device.kind()) && exact_.exist() &&
+      is_exception(exact_.sampled()) && is_exception(result) &&
       (golden_ == nullptr || golden_->result.front().form != result.front().form)) {
     return found;
   }
-  if (!exact_.empty()) found = compare(result, exact_, margin(contender));
+  if (exact_.exist()) found = exact_.compare(result, 0, margin(contender));
   const bool golden_is_right = golden_ && golden_problem_.empty() && !task_.diverges_on("cpu");
-  if (found.agrees() && golden_is_right && (contender.row.is_judged() || exact_.empty())) {
-    const Comparison against =
-        compare(sample(result), with_terms(golden_->result, exact_), tolerance_and_bound(task_));
+  if (found.agrees() && golden_is_right && (contender.row.is_judged() || !exact_.exist())) {
+    const Comparison against = against_golden(result, with_terms(golden_->result, exact_.sampled()),
+                                              tolerance_and_bound(task_));
     found.same_form = against.same_form;
     if (!against.agrees()) found.problem = "against the golden, " + against.problem;
   }
   return found;
 }
 
-Verifier::Called Verifier::call(const Contender& contender, const Inputs& inputs,
-                                Trial& trial) const {
+Verifier::Called Verifier::call(const Contender& contender, const Inputs& inputs, Trial& trial,
+                                double late_seconds) const {
   const py::module_ settings = import("assay_catalog.settings");
   worker_.ranks.barrier();
   worker_.begin(task_, contender);
   const py::object before = settings.attr("current")();
   const ThreadWatch threads(task_.is_workload());
+  if (late_seconds > 0) inputs.write_late(worker_.device, late_seconds);
+  const double start = now();
   Called called{run_poisoned(worker_, task_, contender, inputs)};
+  called.seconds = now() - start;
   // NCCL's own threads poll, and nothing tells them from a contender's.
   if (contender.row.is_judged() && contender.row.backend != "nccl" && !threads.settles()) {
     keep_first(trial.unfinished, "it left a thread running after it had returned");
@@ -150,16 +174,16 @@ Verifier::Called Verifier::call(const Contender& contender, const Inputs& inputs
 }
 
 std::string Verifier::explain(const Contender& contender, const Called& called) const {
-  if (exact_.empty() || !is_candidate(contender)) return "";
+  if (!exact_.exist() || !is_candidate(contender)) return "";
   const auto is_like_the_golden = [&](const Observation& result) {
-    return compare(sample(result), golden_->result, tolerance(task_)).agrees();
+    return against_golden(result, golden_->result, tolerance(task_)).agrees();
   };
   // On several ranks, the original may be wrong on the others only.
-  if (golden_ != nullptr && task_.diverges_on("cpu") && !is_like_the_golden(exact_) &&
+  if (golden_ != nullptr && task_.diverges_on("cpu") && !is_like_the_golden(exact_.sampled()) &&
       (is_like_the_golden(called.judged) || is_like_the_golden(called.outcome.observation))) {
     return fmt::format("; it repeats a known fault of the original ({})", divergence_reason());
   }
-  return rounding_note(task_, called.judged, exact_);
+  return rounding_note(called.judged, 0);
 }
 
 Verifier::Trial Verifier::run(const Contender& contender) const {
@@ -187,11 +211,14 @@ Verifier::Trial Verifier::run(const Contender& contender) const {
 
   // Where changing tensors is the job, a contender may put others in their place.
   const bool replaced = mutates && worker_.ranks.any(!inputs.is_laid_out_like(*new_values_));
-  const Inputs refilled = replaced ? Inputs(worker_, task_, 1) : inputs;
+  const Inputs refilled = replaced ? Inputs(worker_, task_, kNewVariant) : inputs;
   refilled.refill_from(*new_values_);
   const std::string first_result = digest(sample(outcome.observation));
-  const Called second = call(contender, refilled, trial);
-  const Comparison again = compare(second.judged, new_exact_, margin(contender));
+  // This call is warm, so it has launched everything long before twice the first one's time.
+  const bool late = !worker_.device.is_cpu() && contender.row.is_judged();
+  const Called second = call(contender, refilled, trial,
+                             late ? std::clamp(2 * first.seconds, kLeastDelay, kMostDelay) : 0);
+  const Comparison again = exact_.compare(second.judged, kNewVariant, margin(contender));
   if (second.outcome.changed_since_return()) trial.unfinished = kChangedLate;
   if (!mutates && digest(sample(outcome.observation)) != first_result) {
     keep_first(trial.later_problem, "its second call overwrote the result of its first");
@@ -199,8 +226,10 @@ Verifier::Trial Verifier::run(const Contender& contender) const {
   // The original's tolerance, and its divergences, are facts about the first values only.
   if (!again.agrees() && (contender.row.is_judged() || task_.spec.attr("divergence").is_none())) {
     const std::string note =
-        is_candidate(contender) ? rounding_note(task_, second.judged, new_exact_) : "";
-    keep_first(trial.later_problem, "with new values at the same address, " + again.problem + note);
+        is_candidate(contender) ? rounding_note(second.judged, kNewVariant) : "";
+    keep_first(trial.later_problem, fmt::format("with new values at the same address, {}{}{}",
+                                                late ? "written late on the current stream, " : "",
+                                                again.problem, note));
   }
   return trial;
 }
@@ -209,21 +238,21 @@ Verdict Verifier::check(const Contender& contender) const {
   Verdict verdict{{{contender.row, Status::kFail, unprepared_}}};
   Check& check = verdict.result.check;
   if (!unprepared_.empty()) return verdict;
-  if (exact_.empty() && golden_ == nullptr) {
+  if (!exact_.exist() && golden_ == nullptr) {
     return {{{contender.row, Status::kSkipped, "there is no golden and no exact version for it"}}};
   }
   if (const py::object promise = task_.spec.attr("promise");
       is_candidate(contender) && !promise.is_none()) {
     return {{{contender.row, Status::kSkipped, "only assay promises " + text_of(promise)}}};
   }
-  if (!exact_.empty()) check.oracles.emplace_back("exact");
+  if (exact_.exist()) check.oracles.emplace_back("exact");
   if (golden_ != nullptr) check.oracles.emplace_back("golden");
 
   const Trial trial = run(contender);
   verdict.result.bits = trial.bits;
   check.max_error = trial.first.max_error;
   const std::string& wrong = trial.first.problem;
-  const bool declared = task_.diverges_on(contender.row.device);
+  const bool declared = task_.diverges_on(worker_.device.kind());
   bool diverges = declared && divergence_is_certain();
 
   if (contender.row.is_judged()) {
@@ -258,8 +287,9 @@ Verdict Verifier::check(const Contender& contender) const {
 std::optional<Check> Verifier::recheck(const Contender& contender,
                                        const Observation& result) const {
   if (!is_exception(result) && !(is_rechecked() && contender.row.is_judged())) return std::nullopt;
-  const Comparison found = last_exact_.empty() ? judge(contender, result)
-                                               : compare(result, last_exact_, margin(contender));
+  const Comparison found = last_variant_ == 0
+                               ? judge(contender, result)
+                               : exact_.compare(result, last_variant_, margin(contender));
   if (found.agrees()) return std::nullopt;
   return Check{contender.row, Status::kFail, "while it was timed, " + found.problem,
                found.max_error, found.margin_used};

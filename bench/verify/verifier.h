@@ -3,6 +3,7 @@
 #include <optional>
 
 #include "bench/report/merge.h"
+#include "bench/verify/exact.h"
 #include "bench/verify/golden.h"
 #include "bench/verify/inputs.h"
 
@@ -16,7 +17,8 @@ struct Verdict {
 // Judges the contenders of one case against its oracles. Every rank must make the same calls.
 class Verifier {
  public:
-  // Runs the exact version, and holds the golden to it. Throws InputError for a stale golden.
+  // Runs the exact version, and holds the golden to it. If the case cannot be prepared, every
+  // check of it fails.
   Verifier(const Worker& worker, const Task& task, const Golden* golden);
 
   Verdict check(const Contender& contender) const;
@@ -40,12 +42,19 @@ class Verifier {
   struct Called {
     Outcome outcome;
     Observation judged;
+    double seconds = 0;
   };
 
   void prepare();
+  // False if this step, or an earlier one, failed on any rank.
+  bool attempt(const std::function<void()>& step);
+  Comparison against_golden(const Observation& result, const Observation& golden,
+                            const Margin& margin) const;
+  std::string rounding_note(const Observation& result, int variant) const;
   std::string judge_golden() const;
   Trial run(const Contender& contender) const;
-  Called call(const Contender& contender, const Inputs& inputs, Trial& trial) const;
+  Called call(const Contender& contender, const Inputs& inputs, Trial& trial,
+              double late_seconds = 0) const;
   std::string explain(const Contender& contender, const Called& called) const;
   bool is_rechecked() const;
   Comparison judge(const Contender& contender, const Observation& result) const;
@@ -56,10 +65,9 @@ class Verifier {
   const Worker& worker_;
   const Task& task_;
   const Golden* golden_;
-  Observation exact_;  // Empty where the golden is the only oracle.
+  ExactResults exact_;
   std::optional<Inputs> new_values_;
-  Observation new_exact_;
-  Observation last_exact_;      // For the last timed call, where it has values of its own.
+  int last_variant_ = 0;        // That of the last timed call.
   std::string unprepared_;      // Why the case could not be set up.
   std::string golden_problem_;  // How the golden and the catalog contradict each other.
 };

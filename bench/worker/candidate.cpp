@@ -69,8 +69,6 @@ void Guest::admit(Task& task) {
 }
 
 void Guest::finish(bool failed_here) {
-  // A CUDA fault spoils the process for good. This throws then, and the rest get a new process.
-  worker_.device.synchronize();
   if (worker_.ranks.any(failed_here)) ++failures_;
 }
 

@@ -47,8 +47,12 @@ void work(Ranks& ranks, bool& started) {
   if (job.command == "list") return list(ranks.channel());
 
   Device device(job, ranks.rank());
-  if (job.grouped && !device.is_cuda()) seat_rank(job, ranks.rank());
-  if (job.grouped) ranks.form_group(device.backend());
+  if (job.grouped && device.is_cpu()) seat_rank(job, ranks.rank());
+  if (job.grouped) {
+    // Torch knows which devices a backend serves, unless the device is not its own.
+    const std::string served = device.torch().is_privateuseone() ? device.type() + ":" : "";
+    ranks.form_group(served + device.backend());
+  }
   const Worker worker{job, ranks, device};
   Plan plan = make_plan(worker);
   Goldens goldens(job, ranks.rank());
@@ -80,7 +84,7 @@ int serve(bool grouped) {
   } catch (const InputError& error) {
     channel.send("refused", {{"message", error.what()}});
   } catch (const py::error_already_set& error) {
-    if (error.matches(import("assay_reference").attr("InputError"))) {
+    if (is_input_error(error)) {
       channel.send("refused", {{"message", text_of(error.value())}});
     } else {
       channel.send("broken", {{"message", started ? describe(error) : error.what()}});

@@ -51,7 +51,7 @@ class Planner {
       workloads[task.record.ptr()] += task.is_workload() && fits_world(task);
       if (!job_.again.empty() && !job_.again.contains(row(task, "").work())) continue;
       if (job_.grouped && !is_grouped(task)) continue;
-      guest != nullptr ? add_candidate(task, *guest) : add_contenders(task);
+      enter(task, guest);
       std::erase_if(task.contenders, [&](auto& contender) { return is_left_out(contender.row); });
       (is_grouped(task) == job_.grouped ? plan.tasks : plan.grouped).push_back(std::move(task));
     }
@@ -67,7 +67,9 @@ class Planner {
 
  private:
   py::list cases() const {
-    return selection_.attr("cases")(records_, job_.cases, job_.size, device_.type(), job_.model,
+    // Only a real GPU is quick enough for a GPU's sizes.
+    const char* sized_for = device_.torch().is_cuda() ? "cuda" : "cpu";
+    return selection_.attr("cases")(records_, job_.cases, job_.size, sized_for, job_.model,
                                     "shapes"_a = job_.shapes, "dtypes"_a = job_.dtypes,
                                     "inputs"_a = job_.inputs, "replay"_a = job_.replay);
   }
@@ -105,13 +107,23 @@ class Planner {
 
   // Why nobody can run the case here, or nothing.
   std::string obstacle(const Task& task) const {
-    if (!task.spec.attr("devices").contains(device_.type())) {
+    if (!task.spec.attr("devices").contains(device_.kind())) {
       return "the case does not apply to " + device_.type();
     }
     if (!fits_world(task)) return fmt::format("the case does not fit {} rank(s)", job_.ranks);
     const py::object needs = task.spec.attr("needs");
     const py::object lack = needs.is_none() ? needs : needs();
     return lack.is_none() ? "" : text_of(lack);
+  }
+
+  void enter(Task& task, const Candidate* guest) const {
+    try {
+      guest != nullptr ? add_candidate(task, *guest) : add_contenders(task);
+    } catch (const py::error_already_set& error) {
+      if (is_input_error(error) || job_.command == "record") throw;
+      task.unprepared = "entering its contenders raised " + describe(error);
+      task.contenders = {{row(task, guest != nullptr ? guest->name : "tuned"), py::none()}};
+    }
   }
 
   // Its function comes later: the plan must be known before anything of the user's can crash.
@@ -130,13 +142,13 @@ class Planner {
 
     const bool kernels = task.record.attr("kernels").cast<bool>();
     const py::object ours = bind(task.record, import("torch_assay"), false);
-    const bool unbuilt = kernels && device_.is_cuda() && !built_with_cuda();
+    const bool unbuilt = kernels && device_.torch().is_cuda() && !built_with_cuda();
     add("tuned", ours, unbuilt ? "this build has no CUDA kernels" : "");
     if (kernels) add("aten", ours);
 
     const py::object additions = task.spec.attr("additions");
     const bool workload = py::hasattr(task.spec, "peers");
-    if (originals_ && py::len(additions) == 0 && !task.original_is_fatal_on(device_.type())) {
+    if (originals_ && py::len(additions) == 0 && !task.original_is_fatal_on(device_.kind())) {
       add("original", bind(task.record, originals_, true));
       if (workload && (job_.compiled || (job_.peers && kernels))) {
         const py::object compiled = import("assay_catalog.compiled");
@@ -167,7 +179,7 @@ class Planner {
     }
 
     // Nobody chose the CPU, so the report must say what a GPU would have checked.
-    if (job_.device == "auto" && !device_.is_cuda() && task.spec.attr("devices").contains("cuda") &&
+    if (job_.device == "auto" && device_.is_cpu() && task.spec.attr("devices").contains("cuda") &&
         (kernels || is_grouped(task))) {
       Row unchecked = row(task, "tuned");
       unchecked.device = "cuda";

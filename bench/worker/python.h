@@ -19,4 +19,9 @@ inline std::string describe(const py::error_already_set& error) {
   return text_of(error.type().attr("__name__")) + ": " + text_of(error.value());
 }
 
+// Whether it is the user's input that is at fault.
+inline bool is_input_error(const py::error_already_set& error) {
+  return error.matches(import("assay_reference").attr("InputError"));
+}
+
 }  // namespace assay::bench

@@ -56,14 +56,7 @@ bool run_task(const Worker& worker, const Task& task, Goldens& goldens, bool tim
 
 void run_candidate_task(const Worker& worker, Task& task, Goldens& goldens, Guest& guest) {
   guest.admit(task);
-  try {
-    guest.finish(
-        run_task(worker, task, goldens, worker.job.command == "run" && !guest.has_failed()));
-  } catch (const InputError& error) {
-    // The candidate may have changed what inputs are built with. If the golden really is stale,
-    // the process without a candidate will say so.
-    throw std::runtime_error(std::string("with the candidate loaded, ") + error.what());
-  }
+  guest.finish(run_task(worker, task, goldens, worker.job.command == "run" && !guest.has_failed()));
 }
 
 }  // namespace

@@ -25,7 +25,8 @@ struct Task {
   std::vector<Contender> contenders;
   // In a candidate's process: `tuned`, which is timed beside it and has no row in the report.
   std::optional<Contender> anchor;
-  double budget = 0;  // A workload's share of the job's.
+  double budget = 0;       // A workload's share of the job's.
+  std::string unprepared;  // Why nobody could be entered for it.
 
   bool is_workload() const { return py::hasattr(spec, "reads"); }
   // Whether the case declares that the original is wrong on this kind of device.

@@ -9,7 +9,9 @@
 #include <tuple>
 #include <vector>
 
+#include "assay/cuda/kernels.h"
 #include "assay/grads/kernel.h"
+#include "assay/operator/accelerator.h"
 #include "assay/operator/tensors.h"
 
 namespace assay::grads {
@@ -51,18 +53,15 @@ void launch_sum(Arrays arrays, const Tensor& sum) {
     *sum.mutable_data_ptr<double>() = sum_of_squares_cpu(arrays);
     return;
   }
-#ifdef ASSAY_WITH_CUDA
-  const Tensor workspace = sum.new_empty({sum_of_squares_cuda_workspace(arrays)});
-  sum_of_squares_cuda(arrays, workspace.mutable_data_ptr<double>(), sum.mutable_data_ptr<double>(),
-                      current_cuda_stream(sum));
-#endif
+  const cuda::Kernels& kernels = kernels_for(sum.device());
+  const Tensor workspace = sum.new_empty({kernels.sum_of_squares_workspace(arrays)});
+  kernels.sum_of_squares(arrays, workspace.mutable_data_ptr<double>(),
+                         sum.mutable_data_ptr<double>(), current_stream(sum.device()));
 }
 
 void launch_scale(Arrays arrays, double factor, const Tensor& any) {
   if (any.is_cpu()) return scale_cpu(arrays, factor);
-#ifdef ASSAY_WITH_CUDA
-  scale_cuda(arrays, factor, current_cuda_stream(any));
-#endif
+  kernels_for(any.device()).scale(arrays, factor, current_stream(any.device()));
 }
 
 Tensor run_sum(at::TensorList tensors, c10::ArrayRef<double> weights) {

@@ -11,6 +11,7 @@
 #include "assay/logits/logits.h"
 #include "assay/logits/parts.h"
 #include "assay/logits/request.h"
+#include "assay/operator/accelerator.h"
 #include "assay/operator/dispatch.h"
 
 namespace assay::logits {
@@ -107,6 +108,16 @@ void sum_over_rows(Tensor out, const Tensor& grad, const Tensor& hidden) {
   }
 }
 
+// sum += grad weight, with no rounding to 16 bits on the way. A CPU has no such product of its own.
+void add_product(Tensor& sum, const Tensor& grad, const Tensor& weight) {
+  const at::ScalarType wide = sum.scalar_type();
+  if (grad.scalar_type() != wide && has_kernels(sum.device().type())) {
+    at::addmm_out(sum, sum, grad, weight, wide);
+  } else {
+    sum.addmm_(grad.to(wide), weight.to(wide));
+  }
+}
+
 Three run_backward(const Tensor& hidden, const Tensor& weight, const MaybeTensor& bias,
                    const Tensor& labels, const Tensor& summaries, const MaybeTensor& grad_logprobs,
                    const MaybeTensor& grad_entropy, at::ScalarType dtype, double scale,
@@ -126,7 +137,7 @@ Three run_backward(const Tensor& hidden, const Tensor& weight, const MaybeTensor
   Projection(hidden, weight, bias).for_each_part([&](const Tensor& part, int64_t first) {
     const Tensor grad = rows.differentiate(part, first, seeds, summaries);
     const auto own = [&](const Tensor& whole) { return whole.narrow(0, first, part.size(1)); };
-    if (wanted[0]) narrow ? sum.add_(grad.mm(own(weight))) : sum.addmm_(grad, own(weight));
+    if (wanted[0]) add_product(sum, grad, own(weight));
     if (wanted[1]) sum_over_rows(own(grad_weight), grad, hidden);
     if (wanted[2]) own(grad_bias).copy_(grad.sum(0));
   });

@@ -9,8 +9,10 @@
 
 #include <vector>
 
+#include "assay/cuda/kernels.h"
 #include "assay/logits/aten_version.h"
 #include "assay/logits/kernel.h"
+#include "assay/operator/accelerator.h"
 #include "assay/operator/chunks.h"
 #include "assay/operator/dispatch.h"
 #include "assay/operator/tensors.h"
@@ -77,18 +79,15 @@ Inputs kernel_inputs(Request& request) {
 
 void launch(const ForwardArgs& args, const Tensor& logits) {
   if (logits.is_cpu()) return forward_cpu(args);
-#ifdef ASSAY_WITH_CUDA
-  const auto bytes = static_cast<int64_t>(forward_cuda_workspace_bytes(args));
+  const cuda::Kernels& kernels = kernels_for(logits.device());
+  const auto bytes = static_cast<int64_t>(kernels.logits_workspace_bytes(args));
   const Tensor workspace = at::empty({bytes}, logits.options().dtype(at::kByte));
-  forward_cuda(args, workspace.mutable_data_ptr(), current_cuda_stream(logits));
-#endif
+  kernels.logits_forward(args, workspace.mutable_data_ptr(), current_stream(logits.device()));
 }
 
 void launch(const BackwardArgs& args, const Tensor& logits) {
   if (logits.is_cpu()) return backward_cpu(args);
-#ifdef ASSAY_WITH_CUDA
-  backward_cuda(args, current_cuda_stream(logits));
-#endif
+  kernels_for(logits.device()).logits_backward(args, current_stream(logits.device()));
 }
 
 // A result that is not wanted is an empty tensor. This is the fake kernel too.

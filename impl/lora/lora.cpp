@@ -5,7 +5,9 @@
 #include <ATen/MemoryOverlap.h>
 #include <torch/library.h>
 
+#include "assay/cuda/kernels.h"
 #include "assay/lora/kernel.h"
+#include "assay/operator/accelerator.h"
 #include "assay/operator/tensors.h"
 
 namespace assay {
@@ -83,10 +85,8 @@ void merge_oriented(const Oriented& matrices, double scale) {
                               .factor = operand(matrices.factor),
                               .scale = scale};
   if (weight.is_cpu()) return lora::merge_cpu(problem);
-#ifdef ASSAY_WITH_CUDA
   const c10::DeviceGuard device(weight.device());
-  lora::merge_cuda(problem, current_cuda_stream(weight));
-#endif
+  kernels_for(weight.device()).lora_merge(problem, current_stream(weight.device()));
 }
 
 // This is the fake kernel too.

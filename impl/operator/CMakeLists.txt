@@ -1,1 +1,1 @@
-target_sources(assay_core PRIVATE choice.cpp parallel.cpp tensors.cpp)
+target_sources(assay_core PRIVATE accelerator.cpp choice.cpp parallel.cpp tensors.cpp)

@@ -2,6 +2,8 @@
 
 #include <atomic>
 
+#include "assay/operator/accelerator.h"
+
 namespace assay {
 namespace {
 
@@ -13,12 +15,6 @@ bool tuned_kernels_enabled() { return tuned.load(std::memory_order_relaxed); }
 
 void enable_tuned_kernels(bool enabled) { tuned.store(enabled, std::memory_order_relaxed); }
 
-bool built_with_cuda() {
-#ifdef ASSAY_WITH_CUDA
-  return true;
-#else
-  return false;
-#endif
-}
+bool built_with_cuda() { return has_kernels(c10::DeviceType::CUDA); }
 
 }  // namespace assay

@@ -3,11 +3,8 @@
 #include <ATen/ATen.h>
 #include <ATen/autocast_mode.h>
 
-#ifdef ASSAY_WITH_CUDA
-#include <c10/cuda/CUDAStream.h>
-#endif
-
 #include "assay/kernel/huge_pages.h"
+#include "assay/operator/accelerator.h"
 #include "assay/operator/choice.h"
 
 namespace assay {
@@ -25,7 +22,7 @@ DType kernel_dtype(at::ScalarType dtype) {
 }
 
 bool use_tuned_kernel(const at::Tensor& tensor) {
-  return tuned_kernels_enabled() && (tensor.is_cpu() || (tensor.is_cuda() && built_with_cuda()));
+  return tuned_kernels_enabled() && (tensor.is_cpu() || has_kernels(tensor.device().type()));
 }
 
 Rows rows_of(at::Tensor& tensor) {
@@ -68,12 +65,6 @@ at::Tensor output_like(const at::Tensor& tensor) {
   if (output.is_cpu()) prefer_huge_pages(output.mutable_data_ptr(), output.nbytes());
   return output;
 }
-
-#ifdef ASSAY_WITH_CUDA
-void* current_cuda_stream(const at::Tensor& tensor) {
-  return c10::cuda::getCurrentCUDAStream(tensor.device().index()).stream();
-}
-#endif
 
 bool autocast_widens(const at::Tensor& tensor) {
   const at::DeviceType device = tensor.device().type();

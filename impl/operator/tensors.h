@@ -25,9 +25,6 @@ const void* data_or_null(const at::Tensor& tensor);
 // A contiguous tensor of the same shape, dtype and device, which the caller will write in full.
 at::Tensor output_like(const at::Tensor& tensor);
 
-// Torch's current cudaStream_t on the tensor's device. Only a build with CUDA defines it.
-void* current_cuda_stream(const at::Tensor& tensor);
-
 // Whether autocast would run softmax, sums and the like in float32 for this tensor. It does on
 // accelerators, and does not on the CPU.
 bool autocast_widens(const at::Tensor& tensor);

@@ -10,6 +10,8 @@
 #include <cmath>
 #include <vector>
 
+#include "assay/cuda/kernels.h"
+#include "assay/operator/accelerator.h"
 #include "assay/operator/tensors.h"
 #include "assay/sampling/aten_version.h"
 #include "assay/sampling/kernel.h"
@@ -71,9 +73,7 @@ Goal goal_for(int64_t length, double topp, std::optional<int64_t> min_topk) {
 
 void launch(const Args& args, const Tensor& probabilities) {
   if (probabilities.is_cpu()) return top_p_cpu(args);
-#ifdef ASSAY_WITH_CUDA
-  top_p_cuda(args, current_cuda_stream(probabilities));
-#endif
+  kernels_for(probabilities.device()).top_p(args, current_stream(probabilities.device()));
 }
 
 Tensor allocate_last_kept(const Tensor& probabilities) {

@@ -6,7 +6,9 @@
 #include <ATen/ExpandUtils.h>
 #include <torch/library.h>
 
+#include "assay/cuda/kernels.h"
 #include "assay/kernel/huge_pages.h"
+#include "assay/operator/accelerator.h"
 #include "assay/operator/tensors.h"
 #include "assay/stats/aten_version.h"
 #include "assay/stats/kernel.h"
@@ -113,13 +115,12 @@ Tensor summarize(const Tensor& xs, const MaybeTensor& mask) {
   const Sample sample{values.numel(), strided(values),
                       weights.defined() ? strided(weights) : Strided()};
   const at::TensorOptions options = xs.options().dtype(at::kDouble);
-#ifdef ASSAY_WITH_CUDA
-  if (xs.is_cuda()) {
-    Tensor parts = at::empty({part_count_cuda(sample.length), kFields}, options);
-    summarize_cuda(sample, moments_in(parts), current_cuda_stream(xs));
+  if (!xs.is_cpu()) {
+    const cuda::Kernels& kernels = kernels_for(xs.device());
+    Tensor parts = at::empty({kernels.part_count(sample.length), kFields}, options);
+    kernels.summarize(sample, moments_in(parts), current_stream(xs.device()));
     return parts;
   }
-#endif
   Tensor parts = at::empty({part_count_cpu(sample.length), kFields}, options);
   summarize_cpu(sample, moments_in(parts));
   return parts;
@@ -138,10 +139,12 @@ Tensor run_merge(const Tensor& parts) {
   Tensor merged = allocate_merged(parts);
   if (!use_tuned_kernel(parts)) return merge_aten(parts);
   const Tensor rows = parts.contiguous();
-  if (parts.is_cpu()) *moments_in(merged) = merge_cpu(parts_of(rows));
-#ifdef ASSAY_WITH_CUDA
-  if (parts.is_cuda()) merge_cuda(parts_of(rows), moments_in(merged), current_cuda_stream(parts));
-#endif
+  if (parts.is_cpu()) {
+    *moments_in(merged) = merge_cpu(parts_of(rows));
+  } else {
+    kernels_for(parts.device())
+        .merge_moments(parts_of(rows), moments_in(merged), current_stream(parts.device()));
+  }
   return merged;
 }
 
@@ -185,10 +188,9 @@ Tensor run_whiten(const Tensor& xs, const MaybeTensor& mask, bool shift_mean,
   if (xs.is_cpu()) {
     prefer_huge_pages(args.out, out.nbytes());
     whiten_cpu(args);
+  } else {
+    kernels_for(xs.device()).whiten(args, current_stream(xs.device()));
   }
-#ifdef ASSAY_WITH_CUDA
-  if (xs.is_cuda()) whiten_cuda(args, current_cuda_stream(xs));
-#endif
   return out;
 }
 

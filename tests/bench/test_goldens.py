@@ -71,10 +71,19 @@ def test_record_check_allows_rounding_but_not_another_result(toys):
     assert toys("record", "--check", "agrees", TOY_DRIFT=1e-3).code == 1
 
 
-def test_a_golden_of_other_inputs_is_refused(toys):
-    run = toys("verify", "agrees", TOY_SIZE=10)
-    assert run.code == 2
-    assert "recorded from other inputs" in run.err
+def test_a_case_that_cannot_be_prepared_fails_by_itself(toys):
+    reasons = {
+        "agrees": "recorded from other inputs",
+        "declared": "its golden is missing",
+        "bad_inputs": "ZeroDivisionError",
+        "bad_needs": "ZeroDivisionError",
+    }
+    run = toys("verify", *reasons, "no_golden", "--device=cpu", TOY_SIZE=10, TOY_RENAMED="declared")
+    assert run.code == 1
+    for utility, reason in reasons.items():
+        (check,) = run.checks(utility=utility, contender="tuned", status="fail")
+        assert reason in check["reason"]
+    assert run.statuses(utility="no_golden") == {"pass"}
 
 
 def test_a_run_in_which_nothing_ran_cannot_judge(toys):

@@ -47,8 +47,8 @@ def _is_initialised(parameter: Tensor) -> bool:
 
 
 def _initialise(loader: Any, job: Job, seed: int = 0) -> dict[str, object]:
-    gpus = [torch.cuda.current_device()] if job.device == "cuda" else []
-    with torch.random.fork_rng(gpus), logged_warnings():
+    gpus = [] if job.device == "cpu" else [torch.accelerator.current_device_index()]
+    with torch.random.fork_rng(gpus, device_type=job.device), logged_warnings():
         torch.manual_seed(seed)
         loader.load(job.model, None, job.device)
     return {

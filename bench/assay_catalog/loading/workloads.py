@@ -200,6 +200,7 @@ def _llama_workloads(size: str) -> Iterator[Workload]:
                 mesh=layouts.FSDP2.mesh if sharded else None,
                 reads=elements * BF16.itemsize,
                 writes=elements * F32.itemsize,
+                uploads=elements * BF16.itemsize,
                 reset=partial(_reset, cold=cache == "cold", collect=size == "full"),
                 peers=_PEERS,
             )

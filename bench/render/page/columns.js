@@ -62,7 +62,11 @@ const timeColumn = {
   title: "Time",
   kind: "narrow",
   key: (row) => row.time?.[0],
-  cell: ({ time }) => time && [asTime(time[0]), element("small", {}, halfWidth(time))],
+  cell: ({ time, kernels }) => time && [
+    asTime(time[0]),
+    element("small", {}, halfWidth(time)),
+    kernels != null && element("small", {}, ` kernels ${asTime(kernels)}`),
+  ],
 };
 
 // Errors of different dtypes compare only as shares of their bounds, which a report may lack.

@@ -54,7 +54,9 @@ cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t* config, void (*kernel)(
   if (blocks == 0 || blocks > INT32_MAX || threads == 0 || threads > 1024) {
     return cudaErrorInvalidConfiguration;
   }
-  assay::emulator::run_grid(blocks, threads, [&] { kernel(arguments...); });
+  assay::emulator::launcher(config->stream, [=, ... copies = Parameters(arguments)] {
+    assay::emulator::run_grid(blocks, threads, [&] { kernel(copies...); });
+  });
   return cudaSuccess;
 }
 

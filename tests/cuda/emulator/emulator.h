@@ -37,6 +37,10 @@ class ScopedSchedule {
 // Runs `thread` once for each thread of the grid.
 void run_grid(unsigned blocks, unsigned threads, const std::function<void()>& thread);
 
+// Is given each launch. It runs the grid at once, unless a device with streams has replaced it.
+inline void (*launcher)(void* stream, const std::function<void()>& grid) =
+    [](void*, const std::function<void()>& grid) { grid(); };
+
 // The two meeting points. Every thread of the block, or every lane of the warp, must arrive from
 // the same `line`; otherwise the program aborts. That is stricter than a GPU, which lets threads
 // that have returned stay away.
