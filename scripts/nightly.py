@@ -63,7 +63,7 @@ def dispatch() -> int:
     add("--policy", type=Path, metavar="FILE", help="default: the gate's own")
     add("--device", choices=["auto", "cpu", "cuda"], default="auto", help="default: auto")
     add("--size", choices=["small", "full"], default="full", help="default: full")
-    add("--ranks", type=int, metavar="N", help="default: one a GPU, or 2 or 4 on CPUs")
+    add("--ranks", type=int, metavar="N", help="only so many (default: one a GPU, then 2 and 4)")
     add("--processes", type=int, default=4, metavar="N", help="that time a workload (default: 4)")
     add("--originals", metavar="DIR", help="default: ASSAY_ORIGINALS, or the fetched ones")
     add("--out", help=argparse.SUPPRESS)

@@ -5,6 +5,7 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[2]
 
 PASSED, FAILED, BAD_INPUT, CANNOT_JUDGE = range(4)
+VERDICTS = (PASSED, FAILED, CANNOT_JUDGE)
 OUTCOMES = {PASSED: "passed", FAILED: "failed", BAD_INPUT: "error", CANNOT_JUDGE: "cannot judge"}
 
 

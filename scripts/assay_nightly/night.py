@@ -6,14 +6,14 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
-from . import BAD_INPUT, CANNOT_JUDGE, FAILED, OUTCOMES, PASSED, ROOT, Refusal, as_typed
+from . import BAD_INPUT, CANNOT_JUDGE, OUTCOMES, PASSED, ROOT, VERDICTS, Refusal, as_typed
 from .hardware import choose_ranks, hardware_name
 from .history import History, Series, default_folder, read_json, write_json
 from .program import assay, build
+from .worlds import verify_other_worlds
 
 TREND_RUNS = 30
 RENDERINGS = {"html": "report.html", "markdown": "summary.md", "junit": "junit.xml"}
-VERDICTS = (PASSED, FAILED, CANNOT_JUDGE)
 
 
 @dataclass(frozen=True)
@@ -95,6 +95,9 @@ def run_night(history: History, request: Request) -> int:
         run_code = assay("run", "--out", report, *arguments)
         if run_code not in VERDICTS or not report.exists():
             raise Refusal(f"`assay run` ended with {run_code} and left nothing to judge")
+        worlds: list[int] = []
+        if request.ranks is None:
+            worlds, run_code = verify_other_worlds(report, arguments, run_code)
 
         hardware = hardware_name(read_json(report)["environment"])
         series = history.series(hardware)
@@ -105,6 +108,9 @@ def run_night(history: History, request: Request) -> int:
             code = code or CANNOT_JUDGE
 
         lines = [f"Run {run.name} on {hardware}: {OUTCOMES[code]}.", basis]
+        if worlds:
+            sizes = " and ".join(map(str, worlds))
+            lines.append(f"It includes checks of the distributed cases on {sizes} ranks.")
         if others:
             lines.append(f"Has the hardware changed? There are baselines for {', '.join(others)}.")
         if run_code == PASSED and (code != PASSED or not baseline):
@@ -114,6 +120,7 @@ def run_night(history: History, request: Request) -> int:
             "run": run.name,
             "hardware": hardware,
             "arguments": arguments,
+            "other_worlds": worlds,
             "baseline": baseline.name if baseline else None,
             "run_exit_code": run_code,
             "exit_code": code,

@@ -8,11 +8,16 @@ import signal
 import subprocess
 import sys
 import time
+from functools import partial
 from pathlib import Path
+from xml.etree import ElementTree
 
+import jsonschema
 import pytest
 
 FIXTURES = Path(__file__).parent / "fixtures"
+ROOT = Path(__file__).parents[2]
+PROGRAM = ROOT / "build/site/torch_assay/bin/assay"
 
 
 class Nightly:
@@ -268,3 +273,82 @@ def test_a_second_nightly_is_refused_until_the_first_is_gone(nightly, baseline):
         process.communicate()
     assert nightly() == 0
     assert len(list(nightly.history.glob("*/*/report.json"))) == 2
+
+
+@pytest.fixture
+def on_ranks(nightly):
+    """Runs find the released report with an untimed case on ranks, and the real program judges."""
+    (released,) = FIXTURES.glob("released_history/*/*/report.json")
+    report = json.loads(released.read_text())
+    untimed = {"id": "whiten/a mesh/float32/cpu/gloox2/tuned", "case": "a mesh"}
+    report["checks"].append(report["checks"][2] | untimed)
+    (nightly.home / "found").write_text(json.dumps(report))
+    nightly.environment |= {"STAND_IN_REPORT": nightly.home / "found", "STAND_IN_PROGRAM": PROGRAM}
+    return nightly
+
+
+def worlds_verified(nightly):
+    return [int(words[words.index("--ranks") + 1]) for words in nightly.calls("verify")]
+
+
+@pytest.mark.parametrize(("gpus", "others"), [(1, [2, 4]), (2, [4]), (4, [2]), (8, [2, 4])])
+def test_worlds_of_2_and_4_are_in_the_report_whatever_the_gpus(on_ranks, gpus, others):
+    assert on_ranks(gpus=",".join(["H100"] * gpus)) == 0
+    assert worlds_verified(on_ranks) == on_ranks.record()["other_worlds"] == others
+    assert all("--share-gpu" in words for words in on_ranks.calls("verify"))
+    report = json.loads((on_ranks.latest / "report.json").read_text())
+    assert [row["ranks"] for row in report["checks"] if row["case"] == "a mesh"] == [gpus, *others]
+    assert report["environment"]["ranks"] == gpus
+    assert on_ranks("accept") == 0
+
+
+def test_an_explicit_number_of_ranks_is_the_only_one(on_ranks):
+    assert on_ranks("--ranks", "3", gpus="H100") == 0
+    assert (on_ranks.option("run", "--ranks"), worlds_verified(on_ranks)) == ("3", [])
+
+
+def test_other_worlds_get_only_the_untimed_cases_on_ranks_and_no_option_of_timing(on_ranks):
+    candidates = ["--candidate", "whiten=a b.py:f", "--candidate=top_p_logits=c.py:g"]
+    timing = ["--rounds=8", "--budget", "5", "--processes", "2"]
+    on_ranks("whiten", "--case", "*", *timing, "--model", "a b", *candidates, gpus="T4,T4")
+    assert on_ranks.calls("verify")[0][2:] == [
+        *("--ranks", "4", "--share-gpu", "--device", "auto", "--size", "full"),
+        *("whiten", "--model", "a b", "--candidate=whiten=a b.py:f", "--case=a mesh/float32"),
+    ]
+
+
+@pytest.mark.parametrize(("code", "said"), [(1, "planted on 4 ranks"), (2, "ended with 2")])
+def test_a_failure_in_another_world_fails_the_night_in_every_file(on_ranks, code, said):
+    assert on_ranks(gpus="H100,H100", verify=code) == 1
+    for name in ("verdict.json", "summary.md", "report.html"):
+        assert said in (on_ranks.latest / name).read_text()
+    failures = ElementTree.parse(on_ranks.latest / "junit.xml").findall(".//testcase[failure]")
+    assert any(said in ElementTree.tostring(failure, "unicode") for failure in failures)
+    report = json.loads((on_ranks.latest / "report.json").read_text())
+    jsonschema.validate(report, json.loads((ROOT / "reports/report.schema.json").read_text()))
+    assert len(report["measurements"]) == 4
+    assert on_ranks("accept") == 2
+
+
+@pytest.mark.parametrize(("command", "worlds"), [("run", []), ("verify", [2])])
+def test_a_deadline_that_passes_in_any_world_ends_the_night(on_ranks, command, worlds):
+    on_ranks(gpus="H100", **{command: 3})
+    assert worlds_verified(on_ranks) == worlds
+    report = json.loads((on_ranks.latest / "report.json").read_text())
+    assert report["environment"]["deadline_passed"]
+    assert on_ranks("accept") == 2
+
+
+def test_a_released_history_is_the_baseline_of_a_night_with_more_worlds(on_ranks):
+    shutil.copytree(FIXTURES / "released_history", on_ranks.history)
+    # Its times on ranks are too noisy for the default policy, even against themselves.
+    wide = {"schema": "assay.policy/1", "thresholds": [{"match": "*", "time_percent": 50}]}
+    (on_ranks.home / "wide").write_text(json.dumps(wide))
+    night = partial(on_ranks, "--policy", "wide", gpus="H100,H100")
+    assert night() == 0
+    assert on_ranks.record()["baseline"] == "20261229-140312"
+    verdict = json.loads((on_ranks.latest / "verdict.json").read_text())
+    assert verdict["counts"] == {"unchanged": 4, "new": 4}
+    assert [on_ranks("accept"), night("--ranks", "2")] == [0, 1]
+    assert "gloox4" in on_ranks.said
+    assert [on_ranks("accept", "20261229-140312"), night("--ranks", "2")] == [0, 0]
