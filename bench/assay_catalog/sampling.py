@@ -226,12 +226,15 @@ def _tie_cases() -> Iterator[Case]:
 
 
 def _sequence_cases() -> Iterator[Case]:
-    """The cut is among large probabilities, where no rounding of the mass can move it."""
+    """The cut is among large probabilities, where the CPU's rounding of the mass cannot move it."""
 
     def at(shape: Shape) -> Case:
         return _forward("", F32, _peaked(shape), topp=0.45)
 
-    yield from sequences.cases(at, exact.top_p_logits, lambda logits: logits, 0.375)
+    # A GPU also accumulates in float32, and one row here is four units from the cut.
+    on_a_gpu = Divergence(_ROUNDS_MASS, devices=["cuda"], certain=False)
+    for case in sequences.cases(at, exact.top_p_logits, lambda logits: logits, 0.375):
+        yield replace(case, divergence=on_a_gpu)
     yield sequences.another_call_first(_backward("", F32, _peaked((3, 97)), topp=0.45))
 
 

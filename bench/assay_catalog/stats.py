@@ -401,6 +401,19 @@ _MEAN_GRADIENT: dict[str, Any] = {
 }
 
 
+class _OverNccl(tuple[str, ...]):
+    """A divergence's devices, where Gloo on the same tensors has none."""
+
+    def __contains__(self, device: object) -> bool:
+        return device == "cuda" and dist.is_initialized() and dist.get_backend() == "nccl"
+
+
+_STRIDED = Divergence(
+    "the original raises for a transposed tensor on NCCL, which takes only contiguous ones",
+    devices=_OverNccl(["cuda"]),
+)
+
+
 def _mean_cases() -> Iterator[Case]:
     def normal(*shape: int, dtype: torch.dtype = F32) -> Callable[[Context], Tensor]:
         return lambda context: context.normal(shape, dtype)
@@ -425,7 +438,7 @@ def _mean_cases() -> Iterator[Case]:
         yield make("gradient", dtype, draw, **_MEAN_GRADIENT)
     yield make("a scalar", F32, normal())
     yield make("no values", F32, normal(0, 3))
-    yield make("transposed", F32, lambda context: context.normal([5, 31]).t())
+    yield make("transposed", F32, lambda context: context.normal([5, 31]).t(), divergence=_STRIDED)
     yield make("near the largest float", F32, full(3e38, F32))
     yield make("a list", F32, lambda context: [1.0], raises=AttributeError)  # type: ignore[arg-type,return-value]
     yield make("65504", F16, full(65504, F16), worlds=(1, 2, 4))

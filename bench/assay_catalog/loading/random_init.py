@@ -63,6 +63,10 @@ def _initialised(job: Job) -> dict[str, object]:
 
 
 def _compare_ranks(seed_by_rank: bool, loader: Any, job: Job) -> dict[str, object]:
+    # On a GPU, a process's first draw into a DTensor copies rank 0's generator to every rank, and
+    # no later one does. With that behind it, the outcome is the same whatever ran before.
+    with logged_warnings():
+        job.model.get_input_embeddings().weight.detach().normal_()
     result = _initialise(loader, job, dist.get_rank() if seed_by_rank else 0)
     mine = []
     for matrix in (p for p in job.model.parameters() if p.dim() == 2):
@@ -99,7 +103,8 @@ def cases() -> Iterator[Case]:
     yield alone("Linear", lambda _: nn.Linear(256, 8, device="meta"), _UNINITIALISED)
 
     llama = partial(_job, _llama)
-    fault = "on a CPU mesh the original draws from each rank's own generator"
+    one_seed = Divergence("on a CPU mesh the original gives shards the same draws", devices=["cpu"])
+    own_seeds = Divergence("the original gives replicas other weights if the ranks' seeds differ")
     for layout, seed_by_rank, worlds in (
         (layouts.FSDP2, False, ANY_WORLD[1:]),
         (layouts.HSDP, True, (4,)),
@@ -109,7 +114,7 @@ def cases() -> Iterator[Case]:
             layout,
             f"random Llama with {'a seed a rank' if seed_by_rank else 'one seed'}",
             llama,
-            divergence=Divergence(fault, devices=["cpu"]),
+            divergence=own_seeds if seed_by_rank else one_seed,
             drive=partial(_compare_ranks, seed_by_rank),
             exact=_agreed,
             worlds=worlds,
