@@ -130,7 +130,7 @@ def _workloads(size: str, device: str) -> list[Workload]:
     size_in_bytes = (shape[0] + vocabulary) * shape[1] * dtype.itemsize
     peers = {"unfused": _unfused(torch_assay.token_stats)}
     both = Workload(**fields, reads=2 * size_in_bytes, writes=size_in_bytes, peers=peers)
-    # It is all that the fused peers give, and they need a GPU.
+    # It is all that some fused peers give, and those need a GPU.
     name = f"{case.name}, log-probs alone"
     alone = replace(both, name=name, drive=_logprobs_alone, exact=_exact_logprobs)
     return [both] if (device, size) == ("cpu", "full") else [both, alone]

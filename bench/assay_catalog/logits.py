@@ -349,6 +349,31 @@ def _timed(case: Case, elements: int) -> Workload:
     return Workload(**fields, reads=size * (2 if backward else 1), writes=size * backward)
 
 
+def _in_place(shape: Shape, dtype: torch.dtype) -> Workload:
+    """Each contender overwrites a copy of the logits, which is made again before the next call."""
+    case = _LOGPROBS.backward(
+        f"{shape_name(shape)}, in place", dtype, _tempered(shape, dtype), inplace_backward=True
+    )
+
+    def inputs(context: Context) -> Call:
+        logits, labels, upstream = case.inputs(context).args
+        return Call(logits.clone(), logits, labels, upstream)
+
+    def drive(utility: Function, copy: Tensor, _: Tensor, labels: Tensor, upstream: Tensor) -> Any:
+        return _LOGPROBS._differentiate(
+            partial(utility, inplace_backward=True), copy, labels, upstream
+        )
+
+    return replace(
+        _timed(case, math.prod(shape)),
+        inputs=inputs,
+        drive=drive,
+        exact=lambda copy, *args: _LOGPROBS._exact_gradient(*args),
+        mutates=True,
+        reset=lambda copy, logits, *_: copy.copy_(logits),
+    )
+
+
 def _workloads(subject: _Subject, size: str, device: str) -> list[Workload]:
     rows = _ROWS[device][size]
 
@@ -358,6 +383,8 @@ def _workloads(subject: _Subject, size: str, device: str) -> list[Workload]:
         return _timed(case, rows * QWEN_VOCABULARY)
 
     found = [at(rows, BF16, subject.forward), at(rows, BF16, subject.backward)]
+    if subject is _LOGPROBS:
+        found.append(_in_place((rows, QWEN_VOCABULARY), BF16))
     if size == "full":
         found += [
             at(rows, BF16, subject.forward, ", as float32", dtype=F32),
@@ -369,7 +396,8 @@ def _workloads(subject: _Subject, size: str, device: str) -> list[Workload]:
 
 def _shaped(subject: _Subject, shape: Shape, dtype: torch.dtype) -> list[Workload]:
     both = subject.both(shape_name(shape), dtype, _tempered(shape, dtype))
-    return [_timed(case, math.prod(shape)) for case in both]
+    found = [_timed(case, math.prod(shape)) for case in both]
+    return [*found, _in_place(shape, dtype)] if subject is _LOGPROBS else found
 
 
 def _retyped(subject: _Subject, size: str, device: str, dtype: torch.dtype) -> list[Workload]:

@@ -5,7 +5,7 @@ import math
 import random
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -508,6 +508,29 @@ def _exact_cycle(step: int, dtype: torch.dtype, model: nn.Module) -> list[Exact]
     return [Exact(merged, dtype, terms, wide), Exact(base, dtype, 2 * terms + lost, wide)]
 
 
+@contextmanager
+def _by_addmm(method: str, sign: int, model: Any) -> Iterator[None]:
+    """Gives the model a method that is one `addmm_` a layer, in the weight's dtype."""
+
+    def add() -> None:
+        for layer in exact.layers(model).values():
+            weight = layer.base_layer.weight.data
+            for name in layer.active_adapters:
+                b, a = (f[name].weight.data.to(weight.dtype) for f in (layer.lora_B, layer.lora_A))
+                weight.addmm_(b, a, alpha=sign * layer.scaling[name])
+
+    setattr(model, method, add)
+    try:
+        yield
+    finally:
+        delattr(model, method)
+
+
+def _addmm() -> Patches:
+    merge = partial(_by_addmm, "merge_adapter", 1)
+    return Patches(merge, partial(_by_addmm, "unmerge_adapter", -1), merge)
+
+
 def _timed(
     name: str, shapes: Sequence[tuple[int, int]], rank: int, dtype: torch.dtype, step: int
 ) -> Workload:
@@ -524,6 +547,7 @@ def _timed(
         timed=_cycle,
         reads=2 * (weights + adapters),
         writes=2 * weights,
+        peers={"addmm_": _addmm},
     )
 
 

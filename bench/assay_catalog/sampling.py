@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -147,6 +147,41 @@ def _any_ties(result: Any, logits: Tensor, *_: Any, filter_value: float = 0, **_
     return moved(result)
 
 
+class LooseCut(NamedTuple):
+    """The result of a peer that sums the mass in float32, or keeps every tie at its cut."""
+
+    probabilities: Tensor
+
+
+# Of a row's sum: what adding up a vocabulary in float32 may lose.
+_MASS_ROUNDING = 2**-15
+
+
+def _at_our_cut(found: Tensor, logits: Tensor, topp: float = 0.9) -> Tensor:
+    """In each row whose cut is right but for ties and rounding, moves the cut to assay's."""
+
+    def mass(tokens: Tensor) -> Tensor:
+        return logits.where(tokens, 0).sum(-1, keepdim=True, dtype=F64)
+
+    theirs, ours = found > 0, exact.kept_tokens(logits, topp)
+    least = logits.where(theirs, math.inf).amin(-1, keepdim=True)
+    total = logits.sum(-1, keepdim=True, dtype=F64)
+    is_near = (
+        (theirs | (logits <= least)).all(-1, keepdim=True)
+        & (mass(theirs) >= total.clamp(max=topp) - _MASS_ROUNDING * total)
+        & (mass(logits > least) < topp + _MASS_ROUNDING * total)
+    )
+    # The tokens that both keep still have the peer's values, with its errors.
+    moved = (found * mass(theirs)).where(theirs, logits) * ours / mass(ours)
+    return moved.to(found.dtype).where(is_near, _any_ties(found, logits))
+
+
+def _timed_leeway(result: Any, *args: Any, **keywords: Any) -> Any:
+    if isinstance(result, LooseCut):
+        return _at_our_cut(result.probabilities, *args, **keywords)
+    return _any_ties(result, *args, **keywords)
+
+
 def _shape_cases() -> Iterator[Case]:
     for dtype in FLOATS:
         for make in (_forward, _backward):
@@ -286,7 +321,7 @@ def _timed(case: Case, shape: Sequence[int]) -> Workload:
     fields: dict[str, Any] = vars(case) | {
         "divergence": fault,
         "golden": False,
-        "leeway": _any_ties,
+        "leeway": _timed_leeway,
     }
     return Workload(**fields, reads=size * (3 if backward else 1), writes=size * (1 + backward))
 
