@@ -34,6 +34,7 @@ void let_nccl_share_a_gpu(int rank) {
 // Torch's accelerator, if the job may use it.
 at::DeviceType chosen_type(const Job& job) {
   if (job.device == "cpu") return at::kCPU;
+  import("torch");  // It loads the accelerators that are not built in.
   const at::DeviceType type = at::accelerator::getAccelerator().value_or(at::kCPU);
   return type == at::kCUDA || (job.device != "cuda" && has_kernels(type)) ? type : at::kCPU;
 }
