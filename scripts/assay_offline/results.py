@@ -72,10 +72,9 @@ def of_report(report: dict[str, Any], ending: Ending, device: str, ranks: int) -
         result.failures.append("the build has no CUDA kernels")
 
     notes = _speeds(report["measurements"])
-    if others := sum(
-        c["status"] == "fail" and c["contender"] not in _OURS for c in report["checks"]
-    ):
-        notes.append(f"{others} wrong in others")
+    failing = {check["contender"] for check in report["checks"] if check["status"] == "fail"}
+    if others := sorted(failing - set(_OURS)):
+        notes.append(f"failures in {' '.join(others).replace('peer:', '')}")
     result.note = ", ".join(notes)
     return result
 
