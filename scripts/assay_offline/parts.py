@@ -17,7 +17,7 @@ from .workspace import Workspace
 def last_words(log: Path) -> str:
     with log.open("rb") as file:
         file.seek(max(0, log.stat().st_size - 4096))
-        return file.read().decode(errors="replace").strip().rpartition("\n")[2]
+        return " ".join(file.read().decode(errors="replace").strip().splitlines()[1:][-2:])
 
 
 def why_skipped(part: Part, machine: Machine) -> str | None:
