@@ -19,7 +19,6 @@ from .steps import Part
 _HARNESS = ["numpy", "safetensors", "transformers", "accelerate", "peft"]
 _ORIGINALS = ["six"]
 _TESTS = ["pytest", "hypothesis"]
-_PEERS = {"Liger, Cut Cross-Entropy": ["triton"], "TRL": ["pandas", "pyarrow", "xxhash"]}
 
 _CPP = "#include <ranges>\n#include <span>\nint main() { return std::span<int>().size(); }\n"
 _CUDA = "#include <span>\n__global__ void kernel() {}\n"
@@ -164,9 +163,8 @@ class _Survey:
         ]:
             if absent := _absent(modules):
                 self.lacks(f"{purpose}: pip install {' '.join(absent)}")
-        for peer, modules in _PEERS.items():
-            if (absent := _absent(modules)) and any("--peers" in p.arguments for p in parts):
-                self.machine.notes.append(f"Without {', '.join(absent)}, {peer} cannot be timed.")
+        if _absent(["triton"]) and any("--peers" in part.arguments for part in parts):
+            self.machine.notes.append("Without triton, the bundled peers cannot run on a GPU.")
 
     def build_tools(self) -> None:
         if not self.program("cmake") or _numbers(self.machine.versions["cmake"]) < [3, 25]:

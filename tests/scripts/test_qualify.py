@@ -21,9 +21,7 @@ import pytest
 ROOT = Path(__file__).parents[2]
 FIXTURES = Path(__file__).parent / "fixtures"
 TOOLS = ["cmake", "ninja", "cc", "c++", "nvcc", "compute-sanitizer"]
-PACKAGES = (
-    "numpy safetensors transformers accelerate peft six hypothesis triton pandas pyarrow xxhash"
-)
+PACKAGES = "numpy safetensors transformers accelerate peft six hypothesis triton"
 
 
 @pytest.fixture
@@ -177,7 +175,7 @@ def test_a_gpu_is_shared_only_when_there_are_too_few(qualify):
 def test_everything_that_is_missing_is_said_at_once(qualify):
     for name in ("ninja", "nvcc", "compute-sanitizer"):
         (qualify.bin / name).unlink()
-    for name in ("peft", "six", "pytest", "pyarrow"):
+    for name in ("peft", "six", "pytest", "triton"):
         (qualify.site / f"{name}.py").unlink()
     how = {"cmake --version": "3.22.1", "c++": "error"}
     assert qualify(how=how, STAND_IN_TORCH="2.9.1") == 2
@@ -185,7 +183,7 @@ def test_everything_that_is_missing_is_said_at_once(qualify):
     assert summary.count("Missing: ") == 8
     for advice in ("pip install peft six", "pip install pytest", "it is broken", "this is 2.9.1"):
         assert advice in summary
-    assert "Without pyarrow, TRL cannot be timed" in summary
+    assert "Without triton, the bundled peers cannot run" in summary
     assert not qualify.calls("cmake")
 
 
