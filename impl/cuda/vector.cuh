@@ -31,10 +31,14 @@ __device__ __forceinline__ int skew(const T* data, int64_t index = 0) {
                           Vector<T>::kSize);
 }
 
+// Whether anything writes an array while the kernel runs. Loads of a constant one take the
+// read-only path, whose result is undefined for any other.
+enum class Source : uint8_t { kConstant, kWritten };
+
 // Reads vectors that start at `origin` plus a multiple of the vector size. The caller chooses the
 // origin, not the address, so which thread gets which element does not depend on alignment or
 // stride, and nor do the bits of a sum.
-template <typename T>
+template <typename T, Source kSource = Source::kConstant>
 class VectorReader {
  public:
   // Elements are `step` apart. Those outside [0, length) read as `fill`.
@@ -73,16 +77,20 @@ class VectorReader {
            last + (skew_ == 0 ? kSize : 2 * kSize - skew_) <= length_;
   }
 
+  __device__ static uint4 load(const uint4* address) {
+    return kSource == Source::kConstant ? __ldg(address) : __ldca(address);
+  }
+
   __device__ static Vector<T> load_aligned(const T* address) {
-    return bit_cast<Vector<T>>(__ldg(reinterpret_cast<const uint4*>(address)));
+    return bit_cast<Vector<T>>(load(reinterpret_cast<const uint4*>(address)));
   }
 
   // Cuts the vector out of two aligned ones. The second is the next lane's first, so it costs no
   // more memory traffic. Selects keep the words in registers, where an index would not.
   __device__ Vector<T> load_skewed(const T* address) const {
     const auto* aligned = reinterpret_cast<const uint4*>(address - skew_);
-    const uint4 low = __ldg(aligned);
-    const uint4 high = __ldg(aligned + 1);
+    const uint4 low = load(aligned);
+    const uint4 high = load(aligned + 1);
     uint32_t words[] = {low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w};
     const unsigned bytes = skew_ * sizeof(T);
 #pragma unroll

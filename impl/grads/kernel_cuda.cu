@@ -91,14 +91,14 @@ __global__ void __launch_bounds__(kBlockThreads)
   if (threadIdx.x == 0) *total = sum;
 }
 
-// With the writer's origin, an element is read once, by the thread that then writes it. So the
-// reader's non-coherent loads never meet a changed value.
+// With the writer's origin, an element is read once, by the thread that then writes it.
 template <typename T>
 __global__ void __launch_bounds__(kBlockThreads) scale_pieces(const Table<T> table, double factor) {
   using Packet = cuda::Packet<T>;
   const Piece<T> piece = piece_of_block(table);
   const cuda::VectorWriter<T> writer(piece.data, piece.length);
-  const cuda::VectorReader<T> reader(piece.data, piece.length, 1, writer.origin(), T{});
+  const cuda::VectorReader<T, cuda::Source::kWritten> reader(piece.data, piece.length, 1,
+                                                             writer.origin(), T{});
   for (int64_t first = writer.origin() + Block<T>::member() * Vector<T>::kSize;
        first < piece.length; first += Block<T>::kBatch) {
     Vector<T> vectors[kBatchVectors];

@@ -26,6 +26,30 @@ __host__ __device__ int64_t count_tiles(int64_t length, int tile) {
   return (length + tile - 1) / tile;
 }
 
+template <typename Stored, typename Real, int kCount>
+__device__ __forceinline__ void read_as(const void* data, int64_t first, int64_t step,
+                                        int64_t count, Real (&to)[kCount]) {
+  Stored stored[kCount];
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) {
+    stored[i] = i < count ? static_cast<const Stored*>(data)[first + i * step] : Stored{};
+  }
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) to[i] = static_cast<Real>(widen(stored[i]));
+}
+
+// Reads up to `count` elements from (row, column) on, `step` apart, and fills `to` up with zeros.
+// The dtype is tested once for all: a branch at each element would make its load wait for the last.
+template <typename Real, int kCount>
+__device__ __forceinline__ void read(const Operand& from, int64_t row, int64_t column, int64_t step,
+                                     int64_t count, Real (&to)[kCount]) {
+  const int64_t first = row * from.row_stride + column * from.column_stride;
+  if (from.dtype == DType::kFloat32) return read_as<float>(from.data, first, step, count, to);
+  if (from.dtype == DType::kBFloat16) return read_as<BFloat16>(from.data, first, step, count, to);
+  if (from.dtype == DType::kFloat16) return read_as<Float16>(from.data, first, step, count, to);
+  read_as<double>(from.data, first, step, count, to);
+}
+
 // What one read of shared memory fetches.
 template <typename Real>
 struct alignas(cuda::kVectorBytes) Group {
@@ -44,19 +68,28 @@ struct Stage {
   Group<Real> right[kRanks][kSize / kGroup][kWarpSize];
 
   // Rows and columns beyond the weight repeat its last, and their sums are dropped.
-  __device__ void fill(const Problem& problem, int64_t row, int64_t column, int64_t rank,
-                       int ranks) {
-    for (int item = threadIdx.x; item < ranks * kTileRows; item += kThreads) {
-      const int k = item / kTileRows, i = item % kTileRows;
-      left[k][i / kGroup].values[i % kGroup] =
-          problem.left.at<Real>(std::min(row + i, problem.rows - 1), rank + k);
-    }
+  __device__ __forceinline__ void fill(const Problem& problem, int64_t row, int64_t column,
+                                       int64_t rank, int ranks) {
+    constexpr int kRanksEach = kRanks * kTileRows / kThreads;
+    const int i = threadIdx.x % kTileRows, first = threadIdx.x / kTileRows * kRanksEach;
+    Real of_row[kRanksEach];
+    read(problem.left, std::min(row + i, problem.rows - 1), rank + first,
+         problem.left.column_stride, ranks - first, of_row);
+#pragma unroll
+    for (int k = 0; k < kRanksEach; ++k) left[first + k][i / kGroup].values[i % kGroup] = of_row[k];
+
+    constexpr int kRanksAtOnce = 8;  // More would spill registers.
+#pragma unroll 1
     for (int j = threadIdx.x; j < kTileColumns<T>; j += kThreads) {
-      const int64_t source = std::min(column + j, problem.columns - 1);
-#pragma unroll 8
-      for (int k = 0; k < ranks; ++k) {
-        right[k][j % kSize / kGroup][j / kSize].values[j % kGroup] =
-            problem.right.at<Real>(rank + k, source);
+#pragma unroll 1
+      for (int done = 0; done < ranks; done += kRanksAtOnce) {
+        Real of_column[kRanksAtOnce];
+        read(problem.right, rank + done, std::min(column + j, problem.columns - 1),
+             problem.right.row_stride, ranks - done, of_column);
+#pragma unroll
+        for (int k = 0; k < kRanksAtOnce; ++k) {
+          right[done + k][j % kSize / kGroup][j / kSize].values[j % kGroup] = of_column[k];
+        }
       }
     }
   }
@@ -146,16 +179,18 @@ __global__ void __launch_bounds__(kThreads, 3) merge_tiles(const Problem problem
       __syncthreads();
     }
 
-    const bool by_row = problem.factor.column_stride == 0;
-    Real of_columns[kSize];
-#pragma unroll
-    for (int j = 0; j < kSize; ++j) {
-      of_columns[j] = kFactor && !by_row && j < count ? problem.factor.at<Real>(0, column + j) : 1;
+    // One for each of the thread's rows, or for each of its columns.
+    static_assert(kSize <= kThreadRows);
+    const Operand& factor = problem.factor;
+    const bool by_row = factor.column_stride == 0;
+    Real factors[kThreadRows];
+    if constexpr (kFactor) {
+      read(factor, row, column, factor.row_stride + factor.column_stride,
+           by_row ? rows : std::min(count, int64_t{kSize}), factors);
     }
 #pragma unroll
     for (int i = 0; i < kThreadRows; ++i) {
       if (i >= rows) break;
-      const Real of_row = kFactor && by_row ? problem.factor.at<Real>(row + i, 0) : 1;
 #pragma unroll
       for (int p = 0; p < Vector<T>::kPackets; ++p) {
         Packet& packet = weights[i].packets[p];
@@ -163,7 +198,9 @@ __global__ void __launch_bounds__(kThreads, 3) merge_tiles(const Problem problem
 #pragma unroll
         for (int e = 0; e < Packet::kSize; ++e) {
           const int j = p * Packet::kSize + e;
-          results[e] = std::fma(scale, sums[i][j], packet.wide(e) * (of_row * of_columns[j]));
+          Real weight = packet.wide(e);
+          if constexpr (kFactor) weight *= by_row ? factors[i] : factors[j];
+          results[e] = std::fma(scale, sums[i][j], weight);
         }
         packet = Packet::rounded(results);
       }

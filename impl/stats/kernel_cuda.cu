@@ -1,93 +1,73 @@
 // A thread takes eight neighbouring elements at a time, in vector loads where the layout allows,
-// and runs the two-pass algorithm on them in registers. Each block leaves one summary. Every block
-// of the whitening kernel merges those for itself, which saves a launch and needs no atomics.
+// and adds them to sums of its own. Each block leaves one summary. Every block of the whitening
+// kernel merges those for itself, which saves a launch and needs no atomics.
 
 #include <algorithm>
 
 #include "assay/cuda/launch.cuh"
 #include "assay/cuda/reduce.cuh"
+#include "assay/cuda/vector.cuh"
+#include "assay/stats/chunk.cuh"
 #include "assay/stats/kernel.h"
 
 namespace assay::stats {
 namespace {
 
 constexpr int kThreads = 256;
-constexpr int kChunk = 8;
 constexpr int kTile = kThreads * kChunk;
 // Enough to fill an H100. It is fixed, so that every GPU sums in the same order.
 constexpr int64_t kMaxBlocks = 1024;
-
-template <typename T>
-struct alignas(sizeof(T) == 1 ? kChunk : 16) Chunk {
-  T elements[kChunk];
-};
+// The most blocks that fit on a multiprocessor without spilling registers.
+constexpr int kSummaryBlocks = 3;
+constexpr int kWhiteningBlocks = 4;
 
 __device__ int64_t first_index() { return int64_t{blockIdx.x} * kTile + threadIdx.x * kChunk; }
 __device__ int64_t grid_step() { return int64_t{gridDim.x} * kTile; }
 
-// Elements from `length` on read as 0.
-__device__ __forceinline__ void read_chunk(const Strided& from, int64_t first, int64_t length,
-                                           double (&to)[kChunk]) {
-  if (from.run(first) >= kChunk) {
-    const int64_t offset = from.offset(first);
-    const int64_t step = from.strides[0];
-    visit_element(from.element, [&]<typename T>(T) {
-      const T* data = static_cast<const T*>(from.data) + offset;
-      Chunk<T> chunk;
-      if (step == 1 && reinterpret_cast<uintptr_t>(data) % alignof(Chunk<T>) == 0) {
-        chunk = *reinterpret_cast<const Chunk<T>*>(data);
-      } else {
+// The two-pass algorithm, a chunk at a time. The first pass moves the pivot to the rounded mean of
+// all values so far, which is the chunk's only division. The distances from it then sum to almost
+// nothing, so nothing large cancels when it moves again.
+class RunningSums {
+ public:
+  // Overwrites `values`.
+  __device__ __forceinline__ void add(double (&values)[kChunk], const double (&weights)[kChunk]) {
+    double count = 0;
+    double sum = 0;
 #pragma unroll
-        for (int i = 0; i < kChunk; ++i) chunk.elements[i] = data[i * step];
-      }
-#pragma unroll
-      for (int i = 0; i < kChunk; ++i) to[i] = to_double(chunk.elements[i]);
-    });
-    return;
-  }
-#pragma unroll
-  for (int i = 0; i < kChunk; ++i) {
-    to[i] = 0;
-    if (first + i >= length) continue;
-    const int64_t offset = from.offset(first + i);
-    visit_element(from.element, [&]<typename T>(T) {
-      to[i] = to_double(static_cast<const T*>(from.data)[offset]);
-    });
-  }
-}
+    for (int i = 0; i < kChunk; ++i) {
+      if (weights[i] == 0) values[i] = 0;  // A product would let a masked NaN through.
+      count += weights[i];
+      sum += weights[i] * values[i];
+    }
+    if (count == 0) return;
 
-__device__ __forceinline__ Moments summarize_chunk(const Sample& sample, int64_t first) {
-  double values[kChunk];
-  double weights[kChunk];
-  read_chunk(sample.values, first, sample.length, values);
-  if (sample.weights.data != nullptr) {
-    read_chunk(sample.weights, first, sample.length, weights);
-  } else {
+    sum_ += sum;
+    const double pivot = sum_ / (count_ + count);
+    const double shift = pivot_ - pivot;
+    double distances = distances_ + count_ * shift;
+    double squares = (distances_ + distances) * shift;
 #pragma unroll
-    for (int i = 0; i < kChunk; ++i) weights[i] = first + i < sample.length ? 1 : 0;
+    for (int i = 0; i < kChunk; ++i) {
+      const double distance = values[i] - pivot;
+      const double weighted = weights[i] * distance;
+      distances += weighted;
+      squares += weighted * distance;
+    }
+    count_ += count;
+    pivot_ = pivot;
+    distances_ = distances;
+    squares_ += squares;
   }
 
-  double count = 0;
-  double sum = 0;
-#pragma unroll
-  for (int i = 0; i < kChunk; ++i) {
-    if (weights[i] == 0) values[i] = 0;  // A product would let a masked NaN through.
-    count += weights[i];
-    sum += weights[i] * values[i];
-  }
-  if (count == 0) return {};
+  __device__ Moments moments() const { return moments_about(pivot_, count_, distances_, squares_); }
 
-  const double pivot = sum / count;
-  double distances = 0;
-  double squares = 0;
-#pragma unroll
-  for (int i = 0; i < kChunk; ++i) {
-    const double distance = values[i] - pivot;
-    distances += weights[i] * distance;
-    squares += weights[i] * distance * distance;
-  }
-  return moments_about(pivot, count, distances, squares);
-}
+ private:
+  double count_ = 0;
+  double sum_ = 0;
+  double pivot_ = 0;
+  double distances_ = 0;
+  double squares_ = 0;
+};
 
 // The result is in thread 0.
 __device__ Moments merge_threads(const Moments& mine) {
@@ -101,12 +81,24 @@ __device__ Moments merge_in_block(Parts parts) {
   return merge_threads(mine);
 }
 
-__global__ void __launch_bounds__(kThreads) summarize_tiles(const Sample sample, Moments* parts) {
-  Moments mine;
-  for (int64_t first = first_index(); first < sample.length; first += grid_step()) {
-    mine = merge(mine, summarize_chunk(sample, first));
+template <bool kWeighted>
+__global__ void __launch_bounds__(kThreads, kSummaryBlocks)
+    summarize_tiles(const Chunked of_values, const Chunked of_weights, Moments* parts) {
+  RunningSums sums;
+  for (int64_t first = first_index(); first < of_values.length; first += grid_step()) {
+    const Chunk chunk(of_values, first);
+    double weights[kChunk];
+    if constexpr (kWeighted) {
+      Chunk(of_weights, first).widen(weights);
+    } else {
+#pragma unroll
+      for (int i = 0; i < kChunk; ++i) weights[i] = i < of_values.length - first ? 1 : 0;
+    }
+    double values[kChunk];
+    chunk.widen(values);
+    sums.add(values, weights);
   }
-  mine = merge_threads(mine);
+  const Moments mine = merge_threads(sums.moments());
   if (threadIdx.x == 0) parts[blockIdx.x] = mine;
 }
 
@@ -116,31 +108,33 @@ __global__ void __launch_bounds__(kThreads) merge_parts(Parts parts, Moments* me
 }
 
 template <typename T>
-__global__ void __launch_bounds__(kThreads) whiten_tiles(const WhitenArgs args) {
+__global__ void __launch_bounds__(kThreads, kWhiteningBlocks)
+    whiten_tiles(const WhitenArgs args, const Chunked of_values) {
+  using Vector = cuda::Vector<T>;
+  using Packet = cuda::Packet<T>;
   __shared__ Whitening shared;
   const Moments moments = merge_in_block(args.parts);
   if (threadIdx.x == 0) shared = whitening_for(moments, args.shift_mean);
   __syncthreads();
   const Whitening whitening = shared;
 
+  const cuda::VectorWriter<T> writer(static_cast<T*>(args.out), args.length);
   for (int64_t first = first_index(); first < args.length; first += grid_step()) {
     double values[kChunk];
-    read_chunk(args.values, first, args.length, values);
-    Chunk<T> chunk;
+    Chunk(of_values, first).widen(values);
+    Wide<T> results[kChunk];
 #pragma unroll
     for (int i = 0; i < kChunk; ++i) {
       const double whitened = (values[i] - whitening.mean) * whitening.scale + whitening.shift;
-      chunk.elements[i] = narrow<T>(static_cast<Wide<T>>(whitening.counted ? whitened : 0));
+      results[i] = whitening.counted ? static_cast<Wide<T>>(whitened) : 0;
     }
-    T* out = static_cast<T*>(args.out) + first;
-    if (first + kChunk <= args.length) {
-      *reinterpret_cast<Chunk<T>*>(out) = chunk;
-    } else {
+    Vector vectors[kChunk / Vector::kSize];
 #pragma unroll
-      for (int i = 0; i < kChunk; ++i) {
-        if (first + i < args.length) out[i] = chunk.elements[i];
-      }
+    for (int i = 0; i < kChunk; i += Packet::kSize) {
+      vectors[i / Vector::kSize].packets[i % Vector::kSize / Packet::kSize] =
+          Packet::rounded(results + i);
     }
+    writer.template write<Vector::kSize>(first, vectors);
   }
 }
 
@@ -151,8 +145,11 @@ int64_t part_count_cuda(int64_t length) {
 }
 
 void summarize_cuda(const Sample& sample, Moments* parts, void* stream) {
-  cuda::launch("moments", summarize_tiles, part_count_cuda(sample.length), kThreads,
-               static_cast<cudaStream_t>(stream), sample, parts);
+  const auto kernel =
+      sample.weights.data == nullptr ? summarize_tiles<false> : summarize_tiles<true>;
+  cuda::launch("moments", kernel, part_count_cuda(sample.length), kThreads,
+               static_cast<cudaStream_t>(stream), Chunked(sample.values, sample.length),
+               Chunked(sample.weights, sample.length), parts);
 }
 
 void merge_cuda(Parts parts, Moments* merged, void* stream) {
@@ -163,7 +160,7 @@ void merge_cuda(Parts parts, Moments* merged, void* stream) {
 void whiten_cuda(const WhitenArgs& args, void* stream) {
   visit_dtype(args.dtype, [&]<typename T>(std::type_identity<T>) {
     cuda::launch("whiten", whiten_tiles<T>, part_count_cuda(args.length), kThreads,
-                 static_cast<cudaStream_t>(stream), args);
+                 static_cast<cudaStream_t>(stream), args, Chunked(args.values, args.length));
   });
 }
 

@@ -47,21 +47,17 @@ struct Strided {
   int64_t sizes[kMaxRank] = {1};
   int64_t strides[kMaxRank] = {1};
 
-  ASSAY_HOST_DEVICE int64_t offset(int64_t index) const {
+  int64_t offset(int64_t index) const {
     int64_t sum = 0;
-    // A constant trip count lets a GPU unroll this and keep the arrays out of local memory.
-    for (int dim = 0; dim < kMaxRank; ++dim) {
-      if (dim == rank - 1 || dim == kMaxRank - 1) return sum + index * strides[dim];
+    for (int dim = 0; dim < rank - 1; ++dim) {
       sum += index % sizes[dim] * strides[dim];
       index /= sizes[dim];
     }
-    return sum;
+    return sum + index * strides[rank - 1];
   }
 
   // How many elements, from `index` on, lie strides[0] apart.
-  ASSAY_HOST_DEVICE int64_t run(int64_t index) const {
-    return sizes[0] - (rank == 1 ? index : index % sizes[0]);
-  }
+  int64_t run(int64_t index) const { return sizes[0] - (rank == 1 ? index : index % sizes[0]); }
 };
 
 }  // namespace assay::stats

@@ -2,11 +2,13 @@
 
 #include <cuda_runtime.h>
 #include <gmock/gmock.h>
+#include <gtest/gtest-spi.h>
 #include <gtest/gtest.h>
 
 #include <vector>
 
 #include "assay/cuda/launch.cuh"
+#include "device.h"
 
 namespace assay {
 namespace {
@@ -78,6 +80,40 @@ TEST(EmulatorDeathTest, RefusesMisalignedAndOutOfBoundsVectors) {
   uint4 out;
   EXPECT_DEATH(run(load_vector, 1, bytes.data() + 8, &out), "misaligned address");
   EXPECT_DEATH(run(load_vector, 1, bytes.data() + 32, &out), "heap-buffer-overflow");
+}
+
+__global__ void write_at(int* array, int index) { array[index] = 7; }
+
+TEST(DeviceCopies, KeepTheirAlignmentAndChangeTheHostOnlyWhenCopiedBack) {
+  std::vector<int> host{1, 2, 3, 4};
+  DeviceCopies copies;
+  int* const device = copies.of(&host[1], 2);
+  EXPECT_EQ(reinterpret_cast<uintptr_t>(device) % 16, 4);
+  run(write_at, 1, device, 1);
+  EXPECT_THAT(host, ElementsAre(1, 2, 3, 4));
+  copies.copy_back();
+  EXPECT_THAT(host, ElementsAre(1, 2, 7, 4));
+}
+
+TEST(DeviceCopies, FailATestThatWritesToAnInputOrBeforeAnArray) {
+  std::vector<int> host(4);
+  DeviceCopies input, output;
+  run(write_at, 1, const_cast<int*>(input.of<const int>(host.data(), 4)), 3);
+  EXPECT_NONFATAL_FAILURE(input.copy_back(), "wrote where it may not");
+  run(write_at, 1, output.of(&host[1], 3), -1);
+  EXPECT_NONFATAL_FAILURE(output.copy_back(), "wrote where it may not");
+}
+
+TEST(EmulatorDeathTest, KeepsTheHostOutOfDeviceMemoryAndKernelsInsideAnArray) {
+  std::vector<int> host(4);
+  DeviceCopies copies;
+  int* const device = copies.of(host.data(), 3);
+  EXPECT_DEATH(host[0] = device[0], "use-after-poison");
+  run(write_at, 1, device, 2);
+  EXPECT_DEATH(host[0] = device[0], "use-after-poison");
+  EXPECT_DEATH(run(write_at, 1, device, 3), "heap-buffer-overflow");
+  EXPECT_EQ(cudaMemcpy(host.data(), device, 16, cudaMemcpyDeviceToHost), cudaErrorInvalidValue);
+  EXPECT_EQ(cudaMemcpy(host.data(), device, 12, cudaMemcpyHostToDevice), cudaErrorInvalidValue);
 }
 
 }  // namespace

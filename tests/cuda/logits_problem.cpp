@@ -5,6 +5,9 @@
 #include <algorithm>
 #include <cmath>
 #include <limits>
+#include <utility>
+
+#include "device.h"
 
 namespace assay::logits {
 namespace {
@@ -105,11 +108,43 @@ void expect_exact_row(const Problem& problem, const Results& results, int64_t ro
   }
 }
 
-}  // namespace
+// `on_device` stands for the problem's logits.
+Results run_on(const Problem& problem, const Rows& on_device, DeviceCopies& copies) {
+  const Rows& logits = problem.logits;
+  const DType wide = logits.dtype == DType::kFloat64 ? DType::kFloat64 : DType::kFloat32;
+  const int64_t row_bytes = logits.count * element_bytes(wide);
+  const bool labelled = !problem.labels.empty();
+  const auto copy = [&](auto& vector) { return copies.of(vector.data(), std::ssize(vector)); };
+  const Inputs in{on_device, copy(problem.labels), true, kIgnored, problem.scale};
 
-int64_t element_bytes(DType dtype) {
-  return visit_dtype(dtype, []<typename T>(std::type_identity<T>) { return int64_t{sizeof(T)}; });
+  Bytes logprobs(labelled ? row_bytes : 0, kPoison);
+  Bytes entropy(problem.entropy ? row_bytes : 0, kPoison);
+  Bytes summaries(3 * row_bytes, kPoison);
+  const ForwardArgs forward{in, wide, copy(logprobs), copy(entropy), copy(summaries)};
+  Bytes workspace(forward_cuda_workspace_bytes(forward), kPoison);
+  forward_cuda(forward, copy(workspace), nullptr);
+
+  Bytes of_logprobs(row_bytes), of_entropy(row_bytes);
+  for (int64_t row = 0; row < logits.count; ++row) {
+    store_element(of_logprobs.data(), wide, row, grad_logprob(row));
+    store_element(of_entropy.data(), wide, row, grad_entropy(row));
+  }
+  const int64_t elements = logits.count * logits.length;
+  const int64_t lead = problem.gradient_skew * element_bytes(logits.dtype);
+  Bytes padded(lead + elements * element_bytes(logits.dtype), kPoison);
+  void* const gradient = padded.data() + lead;
+  backward_cuda({in, forward.summaries, wide, labelled ? copy(std::as_const(of_logprobs)) : nullptr,
+                 problem.entropy ? copy(std::as_const(of_entropy)) : nullptr,
+                 copies.of(gradient, elements, logits.dtype)},
+                nullptr);
+  copies.copy_back();
+
+  return {widened(logprobs.data(), wide, labelled ? logits.count : 0),
+          widened(entropy.data(), wide, problem.entropy ? logits.count : 0),
+          widened(gradient, logits.dtype, elements)};
 }
+
+}  // namespace
 
 double noise(int64_t row, int64_t column) {
   uint64_t bits = (static_cast<uint64_t>(row) << 32) + column + 1;
@@ -126,37 +161,16 @@ void fill(const Rows& logits, const std::function<double(int64_t, int64_t)>& val
   }
 }
 
-Results run_kernels(const Problem& problem, int64_t planned_rows) {
-  const Rows& logits = problem.logits;
-  const DType wide = logits.dtype == DType::kFloat64 ? DType::kFloat64 : DType::kFloat32;
-  const int64_t row_bytes = logits.count * element_bytes(wide);
-  const bool labelled = !problem.labels.empty();
-  Inputs in = problem.inputs();
-  in.logits.count = std::max(logits.count, planned_rows);
+Results run_kernels(const Problem& problem) {
+  DeviceCopies copies;
+  return run_on(problem, copies.of(problem.logits), copies);
+}
 
-  Bytes logprobs(row_bytes, kPoison), entropy(row_bytes, kPoison);
-  Bytes summaries(3 * row_bytes, kPoison);
-  const ForwardArgs forward{in, wide, labelled ? logprobs.data() : nullptr,
-                            problem.entropy ? entropy.data() : nullptr, summaries.data()};
-  Bytes workspace(forward_cuda_workspace_bytes(forward), kPoison);
-  forward_cuda(forward, workspace.data(), nullptr);
-
-  Bytes of_logprobs(row_bytes), of_entropy(row_bytes);
-  for (int64_t row = 0; row < logits.count; ++row) {
-    store_element(of_logprobs.data(), wide, row, grad_logprob(row));
-    store_element(of_entropy.data(), wide, row, grad_entropy(row));
-  }
-  const int64_t elements = logits.count * logits.length;
-  const int64_t lead = problem.gradient_skew * element_bytes(logits.dtype);
-  Bytes gradient(lead + elements * element_bytes(logits.dtype), kPoison);
-  backward_cuda({in, summaries.data(), wide, labelled ? of_logprobs.data() : nullptr,
-                 problem.entropy ? of_entropy.data() : nullptr, gradient.data() + lead},
-                nullptr);
-  EXPECT_EQ(std::count(gradient.begin(), gradient.begin() + lead, kPoison), lead);
-
-  return {widened(logprobs.data(), wide, labelled ? logits.count : 0),
-          widened(entropy.data(), wide, problem.entropy ? logits.count : 0),
-          widened(gradient.data() + lead, logits.dtype, elements)};
+Results run_kernels_in_place(const Problem& problem, int64_t rows) {
+  DeviceCopies copies;
+  Rows logits = problem.logits;
+  logits.count = rows;
+  return run_on(problem, logits, copies);
 }
 
 void expect_exact(const Problem& problem, const Results& results) {

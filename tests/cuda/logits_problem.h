@@ -10,8 +10,6 @@ namespace assay::logits {
 
 inline constexpr int64_t kIgnored = -100;
 
-int64_t element_bytes(DType dtype);
-
 // Seeded noise in [-12, 12), as a function of position alone.
 double noise(int64_t row, int64_t column);
 
@@ -22,10 +20,6 @@ struct Problem {
   bool entropy = true;
   double scale = 1;
   int gradient_skew = 0;  // Elements from a 16-byte boundary to the start of the gradient.
-
-  Inputs inputs() const {
-    return {logits, labels.empty() ? nullptr : labels.data(), true, kIgnored, scale};
-  }
 };
 
 // Per-row results are float64 for float64 logits, and otherwise float32.
@@ -37,9 +31,12 @@ struct Results {
 // Sets every logit that the view holds.
 void fill(const Rows& logits, const std::function<double(int64_t, int64_t)>& value);
 
-// Runs both kernels on poisoned outputs and workspace, each of exactly the size it needs. With
-// `planned_rows` the kernels are told of that many rows, and the schedule must stop them in time.
-Results run_kernels(const Problem& problem, int64_t planned_rows = 0);
+// Runs both kernels on poisoned outputs and workspace, each of exactly the size it needs.
+Results run_kernels(const Problem& problem);
+
+// For a grid or a view too large to copy, under the emulator only: the kernels read the logits
+// where they are. They are told of `rows` rows, and the schedule must stop them in time.
+Results run_kernels_in_place(const Problem& problem, int64_t rows);
 
 // Compares with the definitions, evaluated in long double.
 void expect_exact(const Problem& problem, const Results& results);

@@ -8,7 +8,7 @@
 #include <string>
 
 #include "assay/logits/row_summary.h"
-#include "emulator.h"
+#include "device.h"
 #include "logits_problem.h"
 
 namespace assay::logits {
@@ -17,15 +17,7 @@ namespace {
 constexpr double kInfinity = std::numeric_limits<double>::infinity();
 constexpr double kNaN = std::numeric_limits<double>::quiet_NaN();
 
-// Address space that reads as zeros, and costs memory only where it is written.
-auto reserve(int64_t bytes) {
-  void* data = mmap(nullptr, bytes, PROT_READ | PROT_WRITE,
-                    MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
-  const auto release = [bytes](void* mapped) { munmap(mapped, bytes); };
-  return std::unique_ptr<void, decltype(release)>(data == MAP_FAILED ? nullptr : data, release);
-}
-
-class CudaLogits : public testing::TestWithParam<DType> {
+class CudaLogits : public DeviceTest, public testing::WithParamInterface<DType> {
  protected:
   int64_t bytes() const { return element_bytes(GetParam()); }
   // The longest row that a warp takes, which is also one batch of a block.
@@ -114,8 +106,7 @@ TEST_P(CudaLogits, BitsDoNotDependOnAlignmentStrideOrSchedule) {
     strided.step = 3;
     EXPECT_TRUE(run_kernels(with_noise(strided)) == expected);
 
-    const emulator::ScopedSchedule schedule({emulator::Order::kDescending});
-    EXPECT_TRUE(run_kernels(matrix(1, length)) == expected);
+    EXPECT_TRUE(in_another_order([&] { return run_kernels(matrix(1, length)); }) == expected);
   }
 }
 
@@ -179,14 +170,6 @@ TEST_P(CudaLogits, APeakedRowKeepsItsDigits) {
   EXPECT_NEAR(results.entropy[0] / (41 * rest), 1, 1e-5);
 }
 
-TEST_P(CudaLogits, OffsetsBeyond32Bits) {
-  constexpr int64_t kFar = (int64_t{1} << 32) + 3;
-  const auto memory = reserve((kFar + 1000) * bytes());
-  if (!memory) GTEST_SKIP() << "the system refused the address space";
-  check(with_noise(matrix_rows(memory.get(), GetParam(), 2, 1000, kFar)));
-  check(with_noise({memory.get(), GetParam(), 2, 2, kFar, 1, {2}, {1}}));
-}
-
 std::string dtype_name(const testing::TestParamInfo<DType>& test) {
   const char* names[] = {"float64", "float32", "bfloat16", "float16"};
   return names[static_cast<int>(test.param)];
@@ -196,6 +179,26 @@ INSTANTIATE_TEST_SUITE_P(, CudaLogits,
                          testing::Values(DType::kFloat64, DType::kFloat32, DType::kBFloat16,
                                          DType::kFloat16),
                          dtype_name);
+
+#ifdef ASSAY_EMULATED
+// Address space that reads as zeros, and costs memory only where it is written.
+auto reserve(int64_t bytes) {
+  void* data = mmap(nullptr, bytes, PROT_READ | PROT_WRITE,
+                    MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+  const auto release = [bytes](void* mapped) { munmap(mapped, bytes); };
+  return std::unique_ptr<void, decltype(release)>(data == MAP_FAILED ? nullptr : data, release);
+}
+
+TEST_P(CudaLogits, OffsetsBeyond32Bits) {
+  constexpr int64_t kFar = (int64_t{1} << 32) + 3;
+  const auto memory = reserve((kFar + 1000) * bytes());
+  if (!memory) GTEST_SKIP() << "the system refused the address space";
+  for (const Rows& logits : {matrix_rows(memory.get(), GetParam(), 2, 1000, kFar),
+                             Rows{memory.get(), GetParam(), 2, 2, kFar, 1, {2}, {1}}}) {
+    const Problem problem = with_noise(logits);
+    expect_exact(problem, run_kernels_in_place(problem, logits.count));
+  }
+}
 
 struct Shape {
   int64_t rows, length;
@@ -250,8 +253,22 @@ TEST(CudaLogitsManyLongRows, MatchTheExactResults) {
   Problem problem{matrix_rows(logits.data(), DType::kBFloat16, 2, kLength, kLength), {5, 150000}};
   fill(problem.logits, noise);
   const emulator::ScopedSchedule schedule({emulator::Order::kAscending, 2});
-  expect_exact(problem, run_kernels(problem, kRows));
+  expect_exact(problem, run_kernels_in_place(problem, kRows));
 }
+#else
+using CudaLogitsManyLongRows = DeviceTest;
+
+// With this many rows a block takes a whole row, batch after batch. The emulator would be too slow.
+TEST_F(CudaLogitsManyLongRows, MatchTheExactResults) {
+  constexpr int64_t kRows = 2048;
+  constexpr int64_t kLength = 8192 + 2049;
+  std::vector<BFloat16> logits(kRows * kLength);
+  Problem problem{matrix_rows(logits.data(), DType::kBFloat16, kRows, kLength, kLength)};
+  for (int64_t row = 0; row < kRows; ++row) problem.labels.push_back(5 * row);
+  fill(problem.logits, noise);
+  expect_exact(problem, run_kernels(problem));
+}
+#endif
 
 }  // namespace
 }  // namespace assay::logits

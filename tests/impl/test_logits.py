@@ -16,7 +16,6 @@ from torch_assay import (
 )
 
 DTYPES = [torch.float64, torch.float32, torch.bfloat16, torch.float16]
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
 
 both_versions = pytest.mark.usefixtures("version")
@@ -162,7 +161,7 @@ def test_a_bad_label_is_named_on_the_cpu():
         token_stats(logits, labels, ignore_index=-100)
 
 
-@needs_gpu
+@pytest.mark.gpu
 @both_versions
 def test_a_bad_label_makes_its_row_nan_on_a_gpu():
     logits, _ = sample(3, 9, device="cuda")
@@ -249,7 +248,10 @@ def test_offsets_beyond_two_to_the_31_are_indexed(device):
 def test_more_than_two_to_the_31_elements(device):
     row, _ = sample(2**17, dtype=torch.bfloat16, device=device)
     entropy = entropy_from_logits(row.expand(2**14 + 1, -1), dtype=torch.float32)
-    assert (entropy == entropy_from_logits(row, dtype=torch.float32)).all()
+    # On a GPU, the number of rows can change the last bits.
+    alone = entropy_from_logits(row, dtype=torch.float32)
+    assert_close(entropy[0], alone, rtol=0 if device == "cpu" else 1e-6, atol=0)
+    assert (entropy == entropy[0]).all()
 
 
 def test_bits_depend_on_neither_the_thread_count_nor_the_batch():

@@ -17,7 +17,6 @@ from transformers.pytorch_utils import Conv1D
 from torch_assay import patch_lora_merge, patch_lora_unmerge
 
 merge_ = torch.ops.assay.lora_merge_
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 pytestmark = pytest.mark.filterwarnings(
     "ignore:fan_in_fan_out", "ignore:Already", "ignore:All adapters"
 )
@@ -315,7 +314,7 @@ def test_signatures_are_the_originals_and_a_keyword():
     assert str(inspect.signature(patch_lora_unmerge)) == "(model, *, exact=False)"
 
 
-@needs_gpu
+@pytest.mark.gpu
 def test_adapters_offloaded_to_the_cpu_are_brought_back():
     model, x = adapted(configs=(DORA,)).cuda(), torch.randn(3, 9, device="cuda")
     right = model(x)

@@ -17,8 +17,13 @@ from assay_reference.exact import stats as exact
 from torch_assay import RunningMoments, get_global_statistics, reduce_mean, whiten
 
 FLOATS = [torch.float64, torch.float32, torch.bfloat16, torch.float16]
-DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
-ALONE = SimpleNamespace(device=torch.device(DEVICE), use_distributed=False)
+
+
+def alone_on(device):
+    return SimpleNamespace(device=torch.device(device), use_distributed=False)
+
+
+ALONE = alone_on("cpu")
 
 
 @pytest.fixture(params=["tuned", "aten"], scope="module")
@@ -28,10 +33,10 @@ def version(request):
     torch_assay.enable_tuned_kernels(True)
 
 
-def sample(*shape, seed=0):
+def sample(*shape, device="cpu", seed=0):
     generator = torch.Generator().manual_seed(seed)
     values = torch.randn(shape, generator=generator)
-    return values.to(DEVICE), (torch.rand(shape, generator=generator) > 0.3).to(DEVICE)
+    return values.to(device), (torch.rand(shape, generator=generator) > 0.3).to(device)
 
 
 def assert_within_bound(found, wanted):
@@ -52,9 +57,9 @@ def assert_within_bound(found, wanted):
     data=st.data(),
 )
 def test_any_layout_agrees_with_the_exact_version(
-    version, shape, dtype, mask_dtype, mean, shift_mean, data
+    version, device, shape, dtype, mask_dtype, mean, shift_mean, data
 ):
-    values, mask = sample(*shape, seed=data.draw(st.integers(0, 99)))
+    values, mask = sample(*shape, device=device, seed=data.draw(st.integers(0, 99)))
     order = data.draw(st.permutations(range(len(shape))))
     xs = (values.double() * 4 + mean).to(dtype).permute(order)
     mask = mask.to(mask_dtype).permute(order).contiguous()
@@ -63,20 +68,20 @@ def test_any_layout_agrees_with_the_exact_version(
             mask = mask.narrow(dim, 0, min(1, mask.shape[dim]))
 
     assert_within_bound(whiten(xs, mask, shift_mean), exact.whiten(xs, mask, shift_mean))
-    wanted = exact.get_global_statistics(ALONE, xs, mask)
-    for pair in zip(get_global_statistics(ALONE, xs, mask), wanted, strict=True):
+    wanted = exact.get_global_statistics(alone_on(device), xs, mask)
+    for pair in zip(get_global_statistics(alone_on(device), xs, mask), wanted, strict=True):
         assert_within_bound(*pair)
 
 
-def test_whiten_compiles_into_one_graph_for_any_shape():
+def test_whiten_compiles_into_one_graph_for_any_shape(device):
     compiled = torch.compile(whiten, fullgraph=True, dynamic=True, backend="aot_eager")
     for shape in ((4, 9), (5, 30)):
-        xs, mask = sample(*shape)
+        xs, mask = sample(*shape, device=device)
         assert torch.equal(compiled(xs, mask[0]), whiten(xs, mask[0]))
 
 
-def test_operators_are_registered_correctly(version):
-    xs, mask = sample(4, 9)
+def test_operators_are_registered_correctly(version, device):
+    xs, mask = sample(4, 9, device=device)
     parts = torch.ops.assay._moments(xs, mask).expand(2, 3)
     torch.library.opcheck(torch.ops.assay.whiten, (xs.requires_grad_().t(), mask.t(), False))
     torch.library.opcheck(torch.ops.assay._moments, (xs, None))
@@ -95,7 +100,7 @@ def test_errors_name_the_utility_and_what_it_got():
 
 def test_a_distributed_accelerator_without_a_group_is_refused():
     with pytest.raises(RuntimeError, match="process group"):
-        whiten(*sample(3), accelerator=SimpleNamespace(device=DEVICE, use_distributed=True))
+        whiten(*sample(3), accelerator=SimpleNamespace(device="cpu", use_distributed=True))
 
 
 @pytest.mark.parametrize(
@@ -122,12 +127,12 @@ class Clipped(RunningMoments):
 
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
 @pytest.mark.parametrize("make", [RunningMoments, lambda accelerator: Clipped(accelerator, 1)])
-def test_a_restored_stream_continues_with_the_same_bits(duplicate, make):
-    moments = make(ALONE)
-    moments.update(sample(50)[0])
+def test_a_restored_stream_continues_with_the_same_bits(duplicate, make, device):
+    moments = make(alone_on(device))
+    moments.update(sample(50, device=device)[0])
     restored = duplicate(moments)
     for stream in (moments, restored):
-        stream.update(sample(70, seed=1)[0])
+        stream.update(sample(70, device=device, seed=1)[0])
     assert type(restored) is type(moments)
     assert vars(restored) == vars(moments)
 

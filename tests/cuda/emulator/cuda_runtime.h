@@ -25,7 +25,10 @@ struct dim3 {
 };
 inline dim3 threadIdx, blockIdx, blockDim, gridDim;
 
-// UBSan enforces this alignment, as a GPU does.
+// UBSan enforces these alignments, as a GPU does.
+struct alignas(8) uint2 {
+  unsigned x, y;
+};
 struct alignas(16) uint4 {
   unsigned x, y, z, w;
 };
@@ -33,7 +36,14 @@ struct alignas(16) uint4 {
 // Launches
 
 using cudaStream_t = struct CUstream_st*;
-enum cudaError_t : uint8_t { cudaSuccess = 0, cudaErrorInvalidConfiguration = 9 };
+enum cudaError_t : uint8_t {
+  cudaSuccess = 0,
+  cudaErrorInvalidValue = 1,
+  cudaErrorMemoryAllocation = 2,
+  cudaErrorInvalidConfiguration = 9,
+  cudaErrorInsufficientDriver = 35,
+  cudaErrorNoDevice = 100
+};
 
 struct cudaLaunchConfig_t {
   dim3 gridDim, blockDim;
@@ -41,6 +51,8 @@ struct cudaLaunchConfig_t {
 };
 
 inline const char* cudaGetErrorString(cudaError_t error) {
+  if (error == cudaErrorInvalidValue) return "invalid argument";
+  if (error == cudaErrorMemoryAllocation) return "out of memory";
   return error == cudaSuccess ? "no error" : "invalid configuration argument";
 }
 
@@ -59,6 +71,21 @@ cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t* config, void (*kernel)(
   });
   return cudaSuccess;
 }
+
+// The device and its memory. memory.cpp has the last three, and needs AddressSanitizer.
+
+inline cudaError_t cudaGetDeviceCount(int* count) {
+  *count = 1;
+  return cudaSuccess;
+}
+
+inline cudaError_t cudaDeviceSynchronize() { return cudaSuccess; }
+
+enum cudaMemcpyKind : uint8_t { cudaMemcpyHostToDevice = 1, cudaMemcpyDeviceToHost = 2 };
+
+cudaError_t cudaMalloc(void** pointer, size_t bytes);
+cudaError_t cudaFree(void* pointer);
+cudaError_t cudaMemcpy(void* to, const void* from, size_t bytes, cudaMemcpyKind kind);
 
 // Meeting points
 
@@ -109,6 +136,11 @@ T atomicAdd(T* address, std::type_identity_t<T> value) {
 
 template <class T>
 T __ldg(const T* address) {
+  return *address;
+}
+
+template <class T>
+T __ldca(const T* address) {
   return *address;
 }
 

@@ -24,6 +24,7 @@ struct Thread {
 };
 
 Schedule schedule;
+void (*grid_watcher)(bool) = [](bool) {};
 const std::function<void()>* kernel = nullptr;
 Thread* current = nullptr;
 std::array<uint64_t, kLanes> exchanged;
@@ -96,6 +97,7 @@ ScopedSchedule::ScopedSchedule(Schedule next) : previous_(std::exchange(schedule
 ScopedSchedule::~ScopedSchedule() { schedule = previous_; }
 
 void run_grid(unsigned blocks, unsigned threads, const std::function<void()>& thread) {
+  grid_watcher(true);
   kernel = &thread;
   gridDim = dim3(blocks);
   blockDim = dim3(threads);
@@ -107,7 +109,10 @@ void run_grid(unsigned blocks, unsigned threads, const std::function<void()>& th
   }
   kernel = nullptr;
   current = nullptr;
+  grid_watcher(false);
 }
+
+void watch_grids(void (*watcher)(bool running)) { grid_watcher = watcher; }
 
 void meet_block(int line) { wait(State::kAtBlock, line); }
 

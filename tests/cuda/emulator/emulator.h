@@ -41,6 +41,9 @@ void run_grid(unsigned blocks, unsigned threads, const std::function<void()>& th
 inline void (*launcher)(void* stream, const std::function<void()>& grid) =
     [](void*, const std::function<void()>& grid) { grid(); };
 
+// Has `watcher` called with true before each grid runs, and with false after it.
+void watch_grids(void (*watcher)(bool running));
+
 // The two meeting points. Every thread of the block, or every lane of the warp, must arrive from
 // the same `line`; otherwise the program aborts. That is stricter than a GPU, which lets threads
 // that have returned stay away.
