@@ -171,6 +171,26 @@ def _unmerged(model: nn.Module) -> Any:
     }
 
 
+def _offloaded(drive: Function, patches: Function, model: Any) -> Any:
+    """With the adapters on the CPU. They must then be where the model can use them."""
+    adapters = [parameter for name, parameter in model.named_parameters() if "lora_" in name]
+    for parameter in adapters:
+        parameter.data = parameter.data.cpu()
+    state = drive(patches, model)
+    return state | {"devices": len({parameter.device for parameter in model.parameters()})}
+
+
+def _offloaded_case(drive: Function, right: Function, config: Config) -> Case:
+    return Case(
+        f"{'DoRA' if config else 'LoRA'} offloaded to the CPU",
+        _inputs(_named(fc=KINDS["Linear"], conv=KINDS["Conv2d"]), (config,)),
+        F32,
+        drive=partial(_offloaded, drive),
+        exact=lambda model: right(model) | {"devices": 1},
+        mutates=True,
+    )
+
+
 def _cycle(patches: Function, model: Any, merge: str = "merge") -> None:
     with getattr(patches(), merge)(model):
         model.merge_adapter()
@@ -358,6 +378,7 @@ def _merge_cases() -> Iterator[Case]:
     for seed in range(6):
         build, configs, group = _tree(seed)
         yield case(f"random tree {seed}", build, configs, group=group, safe_merge=seed % 3 == 0)
+    yield from (_offloaded_case(_merge, _merged, config) for config in ({}, DORA))
     yield case("an empty group", _TWO, group=[])
     yield case("a group that names nothing", _TWO, group=["head.weight"])
     yield case("one adapter of two", _TWO, ({}, {}), adapter_names=["adapter1"])
@@ -421,6 +442,9 @@ def _unmerge_cases() -> Iterator[Case]:
     for seed in range(6, 10):
         inputs = _inputs(*_tree(seed)[:2])
         yield Case(f"random tree {seed}", inputs, F32, drive=_unmerge, mutates=True)
+    stays = Divergence("the original leaves the matrices on the CPU, and raises", devices=["cuda"])
+    for config in ({}, DORA):
+        yield replace(_offloaded_case(_unmerge, _unmerged, config), divergence=stays)
     yield Case(
         "DoRA on GPT-2's Conv1D, merged first",
         _inputs(_named(square=lambda: _conv1d(9, 9), wide=KINDS["Conv1D"]), (DORA,)),

@@ -10,7 +10,7 @@
 namespace assay::bench {
 namespace {
 
-constexpr std::int64_t kCpuChunk = 1 << 16, kGpuChunk = 1 << 24;
+constexpr std::int64_t kCachedChunk = 1 << 16, kMostChunksOnGpu = 64;
 constexpr double kInfinity = std::numeric_limits<double>::infinity();
 
 struct Precision {
@@ -42,7 +42,9 @@ Worst worst_number(const at::Tensor& actual, const Leaf& expected, const Margin&
   const at::Tensor all_wanted = expected.values.reshape(-1), all_got = actual.reshape(-1);
   const bool rounds = expected.terms.defined();
   const at::Tensor terms = rounds ? expected.terms.reshape(-1) : at::Tensor();
-  const std::int64_t chunk = actual.is_cpu() ? kCpuChunk : kGpuChunk;
+  // A GPU needs few launches. Its float64 temporaries then take about a byte an element.
+  const std::int64_t chunk =
+      std::max(kCachedChunk, actual.is_cpu() ? 0 : all_got.numel() / kMostChunksOnGpu);
   Worst worst;
   for (std::int64_t start = 0; start < all_got.numel(); start += chunk) {
     const auto part = [&](const at::Tensor& all) {

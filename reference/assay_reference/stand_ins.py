@@ -64,7 +64,7 @@ def _no_pinning() -> Iterator[None]:
 
 def without_pinning(loader: type) -> type:
     """The original WeightLoader. It pins memory, which is the identity where there is no GPU."""
-    if torch.cuda.is_available():
+    if torch.accelerator.is_available():
         return loader
     methods = ("load", "_load_pretrained", "_dispatch_parameter")
     wrapped = {name: staticmethod(_no_pinning()(getattr(loader, name))) for name in methods}

@@ -73,6 +73,7 @@ def test_a_row_has_the_calls_time_the_kernels_and_the_devices_memory(planted):
     (row,) = planted.measurements(utility="timed", case="in memory")
     assert len(row["seconds"]) == len(row["kernel_seconds"]) == 2
     assert min(row["seconds"]) >= 0.01, "the host sleeps that long before it launches"
+    assert min(row["kernel_seconds"]) < min(row["seconds"])
     assert row["device_peak_bytes"] >= row["output_bytes"] == 16
     assert "(kernels " in planted.out
 

@@ -117,6 +117,21 @@ def test_parts_that_are_masked_or_invalid(device, columns, value):
     assert_close(found, wanted, equal_nan=True)
 
 
+@both_versions
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_the_hidden_states_gradient_is_rounded_once(device, dtype):
+    hidden, weight, _, labels = projection(device, (16, 32), 8192)
+    # Halves, so that both calls have the very same logits.
+    hidden, weight = ((x.detach().round() / 2).to(dtype) for x in (hidden, weight))
+    logits = linear(hidden, weight).requires_grad_()
+    (of_logits,) = torch.autograd.grad(token_stats(logits, labels)[1].sum(), logits)
+    entropy = token_stats_from_hidden(hidden.requires_grad_(), weight, labels)[1]
+    (found,) = torch.autograd.grad(entropy.sum(), hidden)
+    right = (of_logits.double() @ weight.double()).to(dtype)
+    # A sum that lies on a tie may fall either way. With a rounding for each part, half differ.
+    assert (found != right).double().mean() < 0.02
+
+
 def test_from_hidden_follows_autocast(device):
     inputs = projection(device, dtype=torch.float32)
     with torch.autocast(device, torch.bfloat16):

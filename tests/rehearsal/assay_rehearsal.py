@@ -10,6 +10,7 @@ import torch
 
 NAME = "rehearsal"
 _LIBRARY = ctypes.CDLL(Path(__file__).with_name("libassay_rehearsal.so"))
+_RANDOM_STATE = (ctypes.c_uint64 * 2).in_dll(_LIBRARY, "assay_rehearsal_random_state")
 
 make_an_illegal_access = _LIBRARY.assay_rehearsal_illegal_access
 
@@ -22,8 +23,14 @@ def install():
     torch.utils.rename_privateuse1_backend(NAME)
     torch._register_device_module(NAME, sys.modules[__name__])
     _LIBRARY.assay_rehearsal_install()
-    # accelerate forms a group only for the devices that it knows, so it is told of CPU ranks.
-    os.environ.update(ACCELERATE_USE_CPU="true", ACCELERATE_TORCH_DEVICE=NAME)
+    os.environ["ACCELERATE_TORCH_DEVICE"] = NAME
+    if "WORLD_SIZE" in os.environ:
+        from accelerate.state import AcceleratorState
+
+        # accelerate forms a group only for the devices that it knows. So it is told of CPU ranks,
+        # and kept from noticing that their device is another.
+        os.environ["ACCELERATE_USE_CPU"] = "true"
+        AcceleratorState._check_initialized = lambda *_: None
 
 
 def is_available():
@@ -41,6 +48,10 @@ def current_device():
     return 0
 
 
+def device(_):
+    return nullcontext()
+
+
 def default_stream():
     return Stream(0, 0, current_stream().device_type)
 
@@ -50,24 +61,24 @@ def stream(chosen):
 
 
 def _sleep(cycles):
-    """Streams run late already."""
+    """Any work holds a stream back, until something waits for it."""
+    torch.zeros(1, device=NAME)
 
 
 def get_amp_supported_dtype():
     return [torch.float16, torch.bfloat16]
 
 
-# Random operators fall back to the CPU, and so use its generator.
 def get_rng_state(device=None):
-    return torch.get_rng_state()
+    return torch.frombuffer(_RANDOM_STATE, dtype=torch.uint8).clone()
 
 
 def set_rng_state(state, device=None):
-    torch.set_rng_state(state)
+    torch.frombuffer(_RANDOM_STATE, dtype=torch.uint8).copy_(state)
 
 
 def manual_seed_all(seed):
-    pass
+    _RANDOM_STATE[:] = seed, 0
 
 
 def _is_in_bad_fork():

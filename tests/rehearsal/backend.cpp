@@ -115,7 +115,9 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
               c10::EventFlag) const override {
     if (*event == nullptr) *event = new Event;
     const auto reached = std::make_shared<Clock::time_point>();
+    const bool at_once = is_idle(id_of(stream));
     event_at(*event) = {enqueue(id_of(stream), [reached] { *reached = Clock::now(); }), reached};
+    if (at_once) synchronizeEvent(*event);
   }
   void destroyEvent(void* event, c10::DeviceIndex) const noexcept override {
     delete static_cast<Event*>(event);

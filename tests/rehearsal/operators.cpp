@@ -1,17 +1,24 @@
 // ATen on the device. Copies and fills are queued. Other operators wait for the current stream, and
 // then fall back to the CPU.
+#include <ATen/CPUGeneratorImpl.h>
 #include <ATen/EmptyTensor.h>
 #include <ATen/NativeFunctions.h>
 #include <ATen/native/CPUFallback.h>
 #include <ATen/native/Resize.h>
 #include <ATen/native/TensorFactories.h>
+#include <ATen/ops/convolution.h>
 #include <ATen/ops/from_blob.h>
+#include <c10/util/hash.h>
 #include <torch/library.h>
 
+#include <regex>
 #include <torch/csrc/distributed/c10d/Work.hpp>
 
 #include "tests/rehearsal/memory.h"
 #include "tests/rehearsal/streams.h"
+
+// A seed and an offset, as CUDA's generator has, and as DTensor expects. Python gets and sets them.
+[[gnu::visibility("default")]] std::array<uint64_t, 2> assay_rehearsal_random_state;
 
 namespace assay::rehearsal {
 namespace {
@@ -34,10 +41,10 @@ Tensor copy_from(const Tensor& source, const Tensor& target, bool non_blocking) 
   if (target.numel() == 0) return target;
   const Tensor& outer = source.is_cpu() ? source : target;
   const auto pinned = outer.is_cpu() ? pinned_owner(outer.const_data_ptr()) : nullptr;
+  Tensor to = on_host(target);
+  const Tensor from = on_host(source).expand_as(to);  // Unlike shapes raise now, as on CUDA.
   const Mark copied =
-      enqueue(current_stream(), [from = on_host(source), to = on_host(target), pinned]() mutable {
-        at::native::copy_(to, from);
-      });
+      enqueue(current_stream(), [from, to, pinned]() mutable { at::native::copy_(to, from); });
   if (outer.is_cpu() && !(pinned && non_blocking)) run_to(copied);
   return target;
 }
@@ -87,11 +94,25 @@ const Tensor& resize(const Tensor& self, at::IntArrayRef shape, Maybe<at::Memory
   return self;
 }
 
-// CUDA has this product, and the CPU does not.
+// CUDA has these two, and the CPU does not.
+Tensor histc_of_any_dtype(const Tensor& self, int64_t bins, const at::Scalar& min,
+                          const at::Scalar& max) {
+  return self.cpu().to(at::kDouble).histc(bins, min, max).to(self.options());
+}
+
 Tensor& widening_addmm(const Tensor& self, const Tensor& left, const Tensor& right,
                        at::ScalarType wide, const at::Scalar& beta, const at::Scalar& alpha,
                        Tensor& out) {
   return out.copy_(self.to(wide).addmm(left.to(wide), right.to(wide), beta, alpha));
+}
+
+Tensor convolution(const Tensor& input, const Tensor& weight, const Maybe<Tensor>& bias,
+                   at::IntArrayRef stride, at::IntArrayRef padding, at::IntArrayRef dilation,
+                   bool transposed, at::IntArrayRef output_padding, int64_t groups) {
+  const Tensor added = bias && bias->defined() ? bias->cpu() : Tensor();
+  return at::convolution(input.cpu(), weight.cpu(), added, stride, padding, dilation, transposed,
+                         output_padding, groups)
+      .to(input.device());
 }
 
 // Calls visit(value) on each tensor of a boxed argument, and puts back what that returns.
@@ -122,9 +143,37 @@ void refuse_cpu_tensors(const c10::FunctionSchema& schema, const torch::jit::Sta
   }
 }
 
+void draw_from_the_devices_state(const c10::FunctionSchema& schema, torch::jit::Stack& stack) {
+  const std::optional<int> place = schema.argumentIndexWithName("generator");
+  if (!place) return;
+  c10::IValue& generator = torch::jit::peek(stack, *place, schema.arguments().size());
+  TORCH_CHECK(generator.isNone(), "Expected a generator of the device, but found the CPU's");
+  auto& [seed, offset] = assay_rehearsal_random_state;
+  generator = at::detail::createCPUGenerator(c10::get_hash(seed, offset += 4));
+}
+
+template <c10::DispatchKey kTo = c10::DispatchKey::CPU>
 void fall_back(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   refuse_cpu_tensors(op.schema(), *stack);
-  at::native::cpu_fallback(op, stack, /*error_on_views=*/true);
+  draw_from_the_devices_state(op.schema(), *stack);
+  try {
+    at::native::cpu_fallback(op, stack, /*error_on_views=*/true, kTo);
+  } catch (const c10::Error& error) {
+    // On CUDA a bad index is found by the kernel, and spoils the device.
+    static const std::regex bad_index("(index|Target) .*out of (bounds|range)");
+    if (!std::regex_search(error.msg(), bad_index)) throw;
+    run_to(enqueue(current_stream(), [&] { throw std::runtime_error(error.msg()); }));
+  }
+}
+
+// CUDA multiplies by a number's reciprocal, so its quotients differ from the CPU's in the last bit.
+void divide(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
+  const Tensor by = torch::jit::peek(*stack, 1, 3).toTensor();
+  if (!by.is_cpu() || by.dim() > 0) return fall_back(op, stack);
+  const Tensor self = torch::jit::peek(*stack, 0, 3).toTensor();
+  Tensor out = torch::jit::peek(*stack, 2, 3).toTensor();
+  torch::jit::drop(*stack, 3);
+  stack->emplace_back(out.copy_(self.to(out.scalar_type()).mul(1 / by.item<double>())));
 }
 
 // Gloo stands in for NCCL: the group serves this device alone, and is shown host addresses.
@@ -157,6 +206,12 @@ TORCH_LIBRARY_IMPL(aten, PrivateUse1, library) {
   library.impl("zero_", [](Tensor& self) -> Tensor& { return fill(self, 0); });
   library.impl("record_stream", [](Tensor&, at::Stream stream) { stream.synchronize(); });
   library.impl("addmm.dtype_out", widening_addmm);
+  library.impl("histc", histc_of_any_dtype);
+  library.impl("div.out", torch::CppFunction::makeFromBoxedFunction<divide>());
+  library.impl("convolution_overrideable", convolution);
+  // So that a parameter keeps its identity, and its ties, as it moves between devices.
+  library.impl("_has_compatible_shallow_copy_type",
+               [](const Tensor&, const Tensor&) { return true; });
   // These touch no element.
   library.impl("as_strided", native::as_strided_tensorimpl);
   library.impl("view", native::view);
@@ -171,13 +226,39 @@ TORCH_LIBRARY_IMPL(aten, PrivateUse1, library) {
 }
 
 TORCH_LIBRARY_IMPL(_, PrivateUse1, library) {
-  library.fallback(torch::CppFunction::makeFromBoxedFunction<fall_back>());
+  library.fallback(torch::CppFunction::makeFromBoxedFunction<fall_back<>>());
+}
+
+// A sparse tensor is two dense ones, so the code that takes it apart serves any device.
+TORCH_LIBRARY_IMPL(aten, SparsePrivateUse1, library) {
+  namespace native = at::native;
+  library.impl("_sparse_coo_tensor_with_dims", native::new_with_dims_sparse);
+  library.impl("_sparse_coo_tensor_with_dims_and_tensors",
+               native::new_with_dims_and_tensor_sparse_symint);
+  library.impl("empty.memory_format", native::empty_sparse);
+  library.impl("empty_like", native::empty_like_sparse_coo);
+  library.impl("copy_", native::copy_sparse_wrapper_);
+  library.impl("copy_sparse_to_sparse_", native::copy_sparse_);
+  library.impl("clone", native::clone_sparse);
+  library.impl("_values", native::_values_sparse);
+  library.impl("_indices", native::_indices_sparse);
+  library.impl("values", native::values_sparse);
+  library.impl("_nnz", native::_nnz_sparse);
+  library.impl("sparse_dim", native::sparse_dim_sparse);
+  library.impl("dense_dim", native::dense_dim_sparse);
+  library.impl("is_coalesced", native::is_coalesced_sparse);
+  library.impl("_coalesced_", native::_coalesced_sparse_);
+}
+
+TORCH_LIBRARY_IMPL(_, SparsePrivateUse1, library) {
+  library.fallback(
+      torch::CppFunction::makeFromBoxedFunction<fall_back<c10::DispatchKey::SparseCPU>>());
 }
 
 TORCH_LIBRARY_IMPL(c10d, BackendSelect, library) {
   for (const char* name :
        {"allgather_", "_allgather_base_", "allgather_into_tensor_coalesced_", "allreduce_",
-        "allreduce_coalesced_", "barrier", "broadcast_", "_reduce_scatter_base_",
+        "allreduce_coalesced_", "barrier", "broadcast_", "gather_", "_reduce_scatter_base_",
         "reduce_scatter_tensor_coalesced_", "scatter_"}) {
     library.impl(name, torch::CppFunction::makeFromBoxedFunction<collective>());
   }

@@ -49,6 +49,11 @@ Mark enqueue(int stream, std::function<void()> work) {
   return end_of(queue, stream);
 }
 
+bool is_idle(int stream) {
+  const std::scoped_lock lock(device().mutex);
+  return device().queues.at(stream).waiting.empty();
+}
+
 Mark end_of(int stream) {
   const std::scoped_lock lock(device().mutex);
   return end_of(device().queues.at(stream), stream);

@@ -20,6 +20,7 @@ int& current_stream();
 // If `work` throws, the device is spoilt: every later call here throws too, as after a GPU's fault.
 Mark enqueue(int stream, std::function<void()> work);
 
+bool is_idle(int stream);
 Mark end_of(int stream);
 void run_to(Mark mark);
 

@@ -100,7 +100,8 @@ T __shfl_sync(unsigned mask, T value, unsigned lane, int line = __builtin_LINE()
   static_assert(sizeof(T) == 4 || sizeof(T) == 8);
   uint64_t bits = 0;
   std::memcpy(&bits, &value, sizeof(T));
-  bits = assay::emulator::meet_warp(mask, bits, line)[lane % assay::emulator::kLanes];
+  assay::emulator::meet_warp(mask, bits, line);
+  bits = assay::emulator::exchanged[lane % assay::emulator::kLanes];
   std::memcpy(&value, &bits, sizeof(T));
   return value;
 }
@@ -118,7 +119,8 @@ T __shfl_down_sync(unsigned mask, T value, unsigned delta, int line = __builtin_
 }
 
 inline unsigned __ballot_sync(unsigned mask, int predicate, int line = __builtin_LINE()) {
-  const auto& votes = assay::emulator::meet_warp(mask, predicate != 0, line);
+  assay::emulator::meet_warp(mask, predicate != 0, line);
+  const auto& votes = assay::emulator::exchanged;
   unsigned ballot = 0;
   for (int lane = 0; lane < assay::emulator::kLanes; ++lane) ballot |= votes[lane] << lane;
   return ballot;

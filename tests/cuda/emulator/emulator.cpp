@@ -21,13 +21,13 @@ struct Thread {
   State state = State::kReady;
   int line = 0;
   uint64_t value = 0;
+  unsigned index = 0;
+  Thread* next = nullptr;  // The lane of its warp that runs after it, or the scheduler.
 };
 
 Schedule schedule;
-void (*grid_watcher)(bool) = [](bool) {};
 const std::function<void()>* kernel = nullptr;
 Thread* current = nullptr;
-std::array<uint64_t, kLanes> exchanged;
 
 [[noreturn]] void fail(const char* what, int line) {
   std::fprintf(stderr, "emulator: %s (line %d, block %u)\n", what, line, blockIdx.x);
@@ -38,10 +38,16 @@ unsigned in_order(unsigned turn, unsigned count) {
   return schedule.order == Order::kAscending ? turn : count - 1 - turn;
 }
 
+// Lanes switch straight to each other, which takes half as many switches as going by the scheduler.
+void switch_to(Thread& next) {
+  threadIdx.x = next.index;
+  std::exchange(current, &next)->fibre->switch_to(*next.fibre);
+}
+
 void wait(State state, int line) {
   current->state = state;
   current->line = line;
-  current->fibre->suspend();
+  switch_to(*current->next);
 }
 
 // Fibres outlive a launch, since making one costs system calls.
@@ -72,13 +78,13 @@ bool release(std::span<Thread> threads, State state, const char* complaint) {
 
 void run_warp(std::span<Thread> block, unsigned first) {
   const auto warp = block.subspan(first, std::min<size_t>(kLanes, block.size() - first));
+  Thread* leader = current;
+  for (unsigned turn = warp.size(); turn-- > 0;) {
+    Thread& lane = warp[in_order(turn, warp.size())];
+    lane.next = std::exchange(leader, &lane);
+  }
   do {
-    for (unsigned turn = 0; turn < warp.size(); ++turn) {
-      const unsigned lane = in_order(turn, warp.size());
-      threadIdx.x = first + lane;
-      current = &warp[lane];
-      current->fibre->resume();
-    }
+    switch_to(*leader);
     std::ranges::transform(warp, exchanged.begin(), &Thread::value);
   } while (release(warp, State::kAtWarp, "not every lane reached a warp operation"));
 }
@@ -102,7 +108,11 @@ void run_grid(unsigned blocks, unsigned threads, const std::function<void()>& th
   gridDim = dim3(blocks);
   blockDim = dim3(threads);
   std::vector<Thread> block(threads);
-  for (unsigned index = 0; index < threads; ++index) block[index].fibre = &fibre(index);
+  for (unsigned index = 0; index < threads; ++index)
+    block[index] = {.fibre = &fibre(index), .index = index};
+  Fibre own;
+  Thread scheduler{&own};
+  current = &scheduler;
   for (unsigned turn = 0; turn < std::min(blocks, schedule.max_blocks); ++turn) {
     blockIdx.x = in_order(turn, blocks);
     run_block(block);
@@ -112,15 +122,12 @@ void run_grid(unsigned blocks, unsigned threads, const std::function<void()>& th
   grid_watcher(false);
 }
 
-void watch_grids(void (*watcher)(bool running)) { grid_watcher = watcher; }
-
 void meet_block(int line) { wait(State::kAtBlock, line); }
 
-const std::array<uint64_t, kLanes>& meet_warp(unsigned mask, uint64_t value, int line) {
+void meet_warp(unsigned mask, uint64_t value, int line) {
   if (mask != ~0U || blockDim.x % kLanes != 0) fail("only whole warps are emulated", line);
   current->value = value;
   wait(State::kAtWarp, line);
-  return exchanged;
 }
 
 }  // namespace assay::emulator

@@ -41,14 +41,15 @@ void run_grid(unsigned blocks, unsigned threads, const std::function<void()>& th
 inline void (*launcher)(void* stream, const std::function<void()>& grid) =
     [](void*, const std::function<void()>& grid) { grid(); };
 
-// Has `watcher` called with true before each grid runs, and with false after it.
-void watch_grids(void (*watcher)(bool running));
+// Is called with true before each grid runs, and with false after it.
+inline void (*grid_watcher)(bool running) = [](bool) {};
 
 // The two meeting points. Every thread of the block, or every lane of the warp, must arrive from
 // the same `line`; otherwise the program aborts. That is stricter than a GPU, which lets threads
 // that have returned stay away.
 void meet_block(int line);
-// Returns the value that each lane brought.
-const std::array<uint64_t, kLanes>& meet_warp(unsigned mask, uint64_t value, int line);
+void meet_warp(unsigned mask, uint64_t value, int line);
+// The value that each lane brought to the warp's last meeting.
+inline std::array<uint64_t, kLanes> exchanged;
 
 }  // namespace assay::emulator

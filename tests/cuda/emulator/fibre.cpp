@@ -7,6 +7,7 @@
 #include <ucontext.h>
 
 #include <cstddef>
+#include <utility>
 
 namespace assay::emulator {
 namespace {
@@ -18,9 +19,12 @@ constexpr size_t kStackBytes = size_t{128} << 10;
 
 [[noreturn, gnu::noinline]] void enter(void (*body)(), char* stack) {
   static ucontext_t context;
+  // Otherwise the tops of all stacks would compete for the same few lines of the cache.
+  static size_t stagger = 0;
+  stagger = (stagger + 704) % 4096;
   getcontext(&context);
   context.uc_stack.ss_sp = stack;
-  context.uc_stack.ss_size = kStackBytes;
+  context.uc_stack.ss_size = kStackBytes - stagger;
   makecontext(&context, body, 0);
   setcontext(&context);
   __builtin_trap();
@@ -30,15 +34,10 @@ constexpr size_t kStackBytes = size_t{128} << 10;
 
 Fibre::Fibre(void (*body)()) : body_(body), stack_(new char[kStackBytes]) {}
 
-void Fibre::resume() {
-  if (__builtin_setjmp(outside_) != 0) return;
-  if (started_) jump(inside_);
-  started_ = true;
-  enter(body_, stack_.get());
-}
-
-void Fibre::suspend() {
-  if (__builtin_setjmp(inside_) == 0) jump(outside_);
+void Fibre::switch_to(Fibre& next) {
+  if (__builtin_setjmp(place_) != 0) return;
+  if (next.body_ == nullptr) jump(next.place_);
+  enter(std::exchange(next.body_, nullptr), next.stack_.get());
 }
 
 }  // namespace assay::emulator

@@ -7,20 +7,18 @@ namespace assay::emulator {
 // A function with a stack of its own, which can stop half way and go on later.
 class Fibre {
  public:
-  // `body` starts at the first resume(), and must never return.
+  // Stands for the caller's own stack.
+  Fibre() = default;
+  // `body` starts when the fibre is first switched to, and must never return.
   explicit Fibre(void (*body)());
 
-  // Runs the body until it calls suspend().
-  void resume();
-  void suspend();
+  // Called on the fibre that is running. It returns when another switches back.
+  void switch_to(Fibre& next);
 
  private:
-  void (*body_)();
+  void (*body_)() = nullptr;  // Until it has started.
   std::unique_ptr<char[]> stack_;
-  bool started_ = false;
-  // Buffers of __builtin_setjmp.
-  void* inside_[5] = {};
-  void* outside_[5] = {};
+  void* place_[5] = {};  // A buffer of __builtin_setjmp.
 };
 
 }  // namespace assay::emulator

@@ -34,9 +34,9 @@ const Allocations::value_type* holder_of(const void* address, size_t bytes) {
 }  // namespace
 
 cudaError_t cudaMalloc(void** pointer, size_t bytes) {
-  assay::emulator::watch_grids([](bool running) {
+  assay::emulator::grid_watcher = [](bool running) {
     for (const auto& allocation : allocations()) set_accessible(allocation, running);
-  });
+  };
   if (posix_memalign(pointer, 256, bytes) != 0) return cudaErrorMemoryAllocation;
   set_accessible(*allocations().emplace(static_cast<char*>(*pointer), bytes).first, false);
   return cudaSuccess;
