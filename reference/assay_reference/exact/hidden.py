@@ -58,8 +58,8 @@ def hidden_gradients(
     rows, matrix = hidden.detach().reshape(-1, hidden.shape[-1]).double(), weight.detach().double()
     values = [rows.new_zeros(like) for like in (rows.shape, weight.shape, len(weight))]
     terms = [torch.zeros_like(value, dtype=torch.float32) for value in values]
-    magnitudes = matrix.abs().float()
-    for at, logits in _projected(hidden, weight, bias):
+    magnitudes = weight.detach().abs().float()
+    for at, logits in _projected(hidden, matrix, bias):
         seeds = upstream.reshape(2, -1)[:, at]
         found = token_stats_gradient(logits, labels.flatten()[at], seeds[0], seeds[1], **keywords)
         size = found.value.abs().float().add_(smallest).mul_(rounding).add_(found.terms)
