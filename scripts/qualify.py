@@ -17,6 +17,16 @@ from assay_offline.workspace import default_folder
 
 BUNDLE = ROOT.parent
 MOST_MINUTES = 1440
+TOOL_VARIABLES = [
+    "ASSAY_PYTHON",
+    "CC",
+    "CXX",
+    "CUDACXX",
+    "CUDA_HOME",
+    "CXXFLAGS",
+    "CUDAFLAGS",
+    "LDFLAGS",
+]
 STEPS = """steps: 1 verifies, 2 times at full size, 3 runs on many ranks, 4 runs the GPU's tests
 {}
 
@@ -48,7 +58,9 @@ def parse() -> argparse.Namespace:
 
 def repeated(options: argparse.Namespace) -> list[str]:
     """The command, for any working directory, less its --steps."""
-    words = ["env", f"ASSAY_PYTHON={sys.executable}"] if os.getenv("ASSAY_PYTHON") else []
+    given = os.environ | {"ASSAY_PYTHON": sys.executable}
+    settings = [f"{name}={given[name]}" for name in TOOL_VARIABLES if os.getenv(name)]
+    words = ["env", *settings] if settings else []
     words += [str(BUNDLE / "qualify"), "--out", str(options.out.absolute())]
     words += ["--minutes", f"{options.minutes:g}"]
     if options.device != "auto":
@@ -67,6 +79,8 @@ def qualify(options: argparse.Namespace) -> int:
         for own in (base / name for base in (BUNDLE, work) for name in manifest.FOLDERS):
             if path.resolve().is_relative_to(own.resolve()):
                 raise Refusal(f"{option} cannot be inside {own}")
+    if options.out.resolve().is_relative_to(work.resolve()):
+        raise Refusal(f"--out cannot be inside {work}, which is for the build alone")
     commit, edited = manifest.read(BUNDLE)
     if edited:
         commit = commit.removesuffix("-dirty") + "-dirty"

@@ -11,6 +11,10 @@ from torch import Tensor
 
 FLOATS = (torch.float64, torch.float32, torch.bfloat16, torch.float16)
 
+# Drawing a GPU's full sizes on the host would keep it idle for minutes, so they repeat a shorter
+# draw. Its length is a prime, which gives every row another window on it.
+_MOST_DRAWN, _PERIOD = 1 << 26, 16_777_213
+
 
 def rounded(values: Tensor, dtype: torch.dtype) -> Tensor:
     """A portable cast. From float64 to 16 bits, some Torch versions round once and some twice."""
@@ -53,16 +57,16 @@ class Context:
         mean: float = 0.0,
         shared: bool = False,
     ) -> Tensor:
-        return self._draw(shape, dtype, shared, True, std, mean).to(self.device)
+        return self._draw(shape, dtype, shared, True, std, mean)
 
     def uniform(
         self, shape: Sequence[int], dtype: torch.dtype = torch.float32, *, shared: bool = False
     ) -> Tensor:
         """Between 0 and 1, before rounding to `dtype`."""
-        return self._draw(shape, dtype, shared, False, 1.0, 0.0).to(self.device)
+        return self._draw(shape, dtype, shared, False, 1.0, 0.0)
 
     def integers(self, shape: Sequence[int], below: int, *, shared: bool = False) -> Tensor:
-        return self._draw(shape, torch.float64, shared, False, below, 0.0).long().to(self.device)
+        return self._draw(shape, torch.float64, shared, False, below, 0.0).long()
 
     def _draw(
         self,
@@ -76,6 +80,10 @@ class Context:
         self.draws += 1
         stream = f"{self.key} {self.variant} {self.draws} {-1 if shared else self.rank}"
         wide = torch.promote_types(dtype, torch.float32)
-        out = torch.empty(math.prod(shape), dtype=wide, device="cpu")
+        count = math.prod(shape)
+        out = torch.empty(count if count <= _MOST_DRAWN else _PERIOD, dtype=wide, device="cpu")
         self.fill(out, zlib.crc32(stream.encode()), normal, scale, shift)
-        return out.to(dtype).reshape(shape)
+        drawn = out.to(dtype).to(self.device)
+        if len(drawn) < count:
+            drawn = torch.cat([drawn] * (count // _PERIOD) + [drawn[: count % _PERIOD]])
+        return drawn.reshape(shape)

@@ -146,7 +146,9 @@ void Inputs::write_late(const Device& device, double seconds) const {
 Outcome run_poisoned(const Worker& worker, const Task& task, const Contender& contender,
                      const Inputs& inputs) {
   Outcome outcome;
-  worker.device.poison_allocations(true);
+  // It is a mode of Torch's, for which torch.compile would make other code than is then timed.
+  const std::string& name = contender.row.contender;
+  worker.device.poison_allocations(name != "compiled" && !name.starts_with("peer"));
   try {
     {
       const HeapPoison poison;

@@ -6,8 +6,8 @@ import shlex
 import signal
 import subprocess
 import time
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -19,7 +19,7 @@ class Clock:
     """Work ends at the deadline. What has not ended by the hard stop is killed."""
 
     def __init__(self, seconds: float) -> None:
-        self.started = time.monotonic()
+        self.seconds, self.started = seconds, time.monotonic()
         self.margin = min(10, seconds / 20)
         # One margin is for the archive, and two for a program to write what it has.
         self.hard_stop = self.started + seconds - self.margin
@@ -38,6 +38,17 @@ class Clock:
 
     def left(self) -> float:
         return 0 if self.signal else max(0, self.deadline - time.monotonic())
+
+    @contextmanager
+    def at_most(self, seconds: float) -> Iterator[None]:
+        early = max(0, self.left() - seconds)
+        self.deadline -= early
+        self.hard_stop -= early
+        try:
+            yield
+        finally:
+            self.deadline += early
+            self.hard_stop += early
 
 
 @dataclass(frozen=True)

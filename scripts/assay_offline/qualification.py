@@ -88,12 +88,13 @@ class Qualification:
             if built[part.target]:
                 self._require_time()
                 started = time.monotonic()
-                result = summary.results[part.number] = runner.run(part)
+                # A part that hangs must not cost all those after it.
+                is_limited = part.step != "1" and part != summary.parts[-1]
+                with clock.at_most(clock.seconds / 3 if is_limited else clock.seconds):
+                    result = summary.results[part.number] = runner.run(part)
                 result.seconds = time.monotonic() - started
                 _say(part_line(part, result))
                 self._save()
-                if not result.finished:
-                    return
 
     def _require_time(self) -> None:
         if self.clock.left() < self.clock.margin:

@@ -32,15 +32,17 @@ class Part:
         return "-".join([self.number, *re.findall(r"\w+", self.title)])
 
 
-def _timed(number: str, title: str, *utilities: str) -> Part:
+def _timed(number: str, title: str, *utilities: str, peers: bool = True) -> Part:
     # assay's own budget at this size is 60 s a utility, which is a third of half an hour in all.
-    options = ["--size=full", "--peers", "--budget=20"]
+    options = ["--size=full", "--budget=20", *["--peers"] * peers]
     return Part(number, title, "assay", ["run", *(utilities or [title]), *options])
 
 
 def _on_ranks(number: str, ranks: int, *families: str) -> Part:
     title = f"{' and '.join(families)} on {ranks} ranks"
-    return Part(number, title, "assay", ["run", *families, f"--ranks={ranks}"], ranks)
+    return Part(
+        number, title, "assay", ["run", *families, f"--ranks={ranks}", "--timeout=45"], ranks
+    )
 
 
 _GRAPHS = "tests/impl/test_graphs.py"
@@ -52,9 +54,10 @@ PARTS = [
     _timed("2.2", "entropy_from_logits"),
     _timed("2.3", "token_stats_from_hidden"),
     _timed("2.4", "top_p_logits"),
-    _timed("2.5", "kai_zhang_clip_grad"),
+    # Here and in 2.7 the peers are always entered, and --peers would only compile a whole model.
+    _timed("2.5", "kai_zhang_clip_grad", peers=False),
     _timed("2.6", "token_stats"),
-    _timed("2.7", "patch_lora_merge"),
+    _timed("2.7", "patch_lora_merge", peers=False),
     _timed("2.8", "statistics", "whiten", "get_global_statistics", "RunningMoments"),
     _timed("2.9", "category entropy", "get_category_distribution_entropy"),
     _on_ranks("3.1", 2, "grads", "stats"),

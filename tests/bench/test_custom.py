@@ -192,3 +192,16 @@ def test_a_cached_result_shows_on_the_values_of_a_file(assay, candidates, file):
     (check,) = run.checks(status="fail")
     assert check["contender"].endswith("cached_by_shape")
     assert check["reason"].startswith("with new values at the same address")
+
+
+def test_a_huge_draw_is_mostly_repeated_but_no_two_rows_are_alike():
+    drawn = []
+
+    def fill(out, *_):
+        drawn.append(len(out.normal_()))
+
+    place = {"device": torch.device("cpu"), "rank": 0, "world": 1, "scratch": ""}
+    values = Context(key="", variant=0, fill=fill, **place).normal([513, 1 << 17], torch.bfloat16)
+    assert drawn[0] < values.numel() / 4
+    assert values.untyped_storage().nbytes() == values.nbytes
+    assert len(values[:, :8].unique(dim=0)) == 513

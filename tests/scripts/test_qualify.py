@@ -259,16 +259,27 @@ def test_a_failed_build_leaves_its_log_and_what_does_not_need_it_runs(qualify):
 def test_a_cut_part_keeps_its_report_and_the_summary_says_how_to_go_on(qualify):
     how = {"entropy_from_logits": "late"}
     assert qualify("--steps=2.1-2.3,4.1", "--minutes=2", how=how) == 3
-    assert qualify.states() == {"2.1": "passed", "2.2": "cut", "2.3": "not run", "4.1": "not run"}
+    assert qualify.states() == {"2.1": "passed", "2.2": "cut", "2.3": "passed", "4.1": "passed"}
     assert "reports/2.2-entropy_from_logits.json" in qualify.archive()
-    assert 0 < int(qualify.calls("assay")[-1]["words"][-1].removeprefix("--deadline=")) < 120
+    assert qualify.calls("assay")[-1]["words"][-1] in ("--deadline=39", "--deadline=40")
 
     (first,) = qualify.out.iterdir()
     before = first.read_bytes()
     assert qualify(command=shlex.split(qualify.said.split("To go on:\n")[1].splitlines()[0])) == 0
-    assert list(qualify.states()) == ["2.2", "2.3", "4.1"]
+    assert list(qualify.states()) == ["2.2"]
+    assert 40 < int(qualify.calls("assay")[-1]["words"][-1].removeprefix("--deadline=")) < 120
     assert first.read_bytes() == before
     assert len(list(qualify.out.iterdir())) == 2
+
+
+def test_a_part_that_hangs_leaves_time_for_the_next(qualify):
+    assert qualify("--steps=3.1,4.1", "--minutes=0.3", how={"--ranks=2": "hang"}) == 3
+    assert qualify.states() == {"3.1": "cut", "4.1": "passed"}
+
+
+def test_results_are_kept_out_of_the_work_folder(qualify):
+    assert qualify("--work", qualify.out) == 2
+    assert "for the build alone" in qualify.errors and not qualify.out.exists()
 
 
 @pytest.mark.parametrize(("word", "interrupts"), [("verify", 0), ("ninja", 1)])
