@@ -156,7 +156,6 @@ def _plain_cases() -> Iterator[Case]:
     yield _case("zeros", _values([0, 0]))
     yield _case("mixed dtypes", _mixed, BF16)
     yield _case("transposed, strided and offset", _views)
-    yield _case("copies that differ", lambda context: [context.normal([50])])
     yield _on_model("frozen, tied and unused parameters", _frozen_and_tied)
     yield _case("a NaN", _values([3, math.nan, 4]))
     yield _case("an infinity", _values([3, -math.inf, 4]))
@@ -297,15 +296,6 @@ def _shard_cases() -> Iterator[Case]:
         **square,
     )
     yield _sharded(
-        "a mesh of only some ranks",
-        _together(
-            _spread(some, lambda context: _last_two_ranks(context.device.type), Shard(0)),
-            _spread(some, lambda context: _last_two_ranks(context.device.type), Replicate()),
-        ),
-        "2 of {}",
-        worlds=MANY[1:],
-    )
-    yield _sharded(
         "meshes from the user's groups",
         _spread(some, lambda context: _own_pair(context.device.type), Shard(0)),
         "2 pairs",
@@ -323,6 +313,56 @@ def _shard_cases() -> Iterator[Case]:
         _fsdp_without_root_parameters,
         mesh=layouts.FSDP2.mesh,
         divergence=Divergence("the original reads the root's own parameter group"),
+    )
+
+
+def _stages(context: Context, *grads: Grads) -> Call:
+    """The ranks are shared evenly among the stages, which have different names."""
+    stage = context.rank * len(grads) // context.world
+    return _call(nn.ModuleDict({f"stage{stage}": _model(grads[stage](context))}), 1.0)
+
+
+def _uneven_cases() -> Iterator[Case]:
+    """Ranks that hold different gradients."""
+    some = _random([7, 5], [1, 3])
+    as_copies = Divergence("the original averages pipeline stages as if they were copies")
+    yield _on_model(
+        "a spike in the last stage",
+        lambda context: _stages(
+            context, _together(_values([0.3]), _values([0.4])), _values([1000])
+        ),
+        worlds=(2, 4),
+        mesh=lambda world: f"pp=2 x dp={world // 2}",
+        divergence=as_copies,
+    )
+    sharded = _spread(some, lambda context: _square(context)["tp"], Shard(0))
+    yield _on_model(
+        "sharded stages",
+        lambda context: _stages(context, sharded, _together(sharded, some)),
+        worlds=(4,),
+        mesh=lambda _: "pp=2 x tp=2",
+        divergence=as_copies,
+    )
+    for name, grads in {
+        "copies that differ": lambda context: [context.normal([50])],
+        "copies that differ, of one norm": lambda c: _values([3, 4] if c.rank else [4, 3])(c),
+    }.items():
+        yield _case(
+            name,
+            grads,
+            worlds=MANY,
+            raises=ValueError,
+            promise="to refuse it",
+            divergence=Divergence("the original averages different gradients as copies"),
+        )
+    yield _sharded(
+        "a mesh of only some ranks",
+        _together(
+            _spread(some, lambda context: _last_two_ranks(context.device.type), Shard(0)),
+            _spread(some, lambda context: _last_two_ranks(context.device.type), Replicate()),
+        ),
+        "2 of {}",
+        worlds=MANY[1:],
     )
     yield _case(
         "one rank without gradients",
@@ -535,6 +575,7 @@ RECORDS = [
             *_plain_cases(),
             *_sequence_cases(),
             *map(_in_one_collective, (*_shard_cases(), *_layout_cases())),
+            *_uneven_cases(),
             *_partial_cases(),
         ],
         exact=exact.clip_grad,

@@ -1,6 +1,5 @@
 """The gradient norm in one process, and the C++ example on two. The catalog has the layouts."""
 
-import inspect
 import math
 import random
 import subprocess
@@ -99,8 +98,16 @@ def test_an_overridden_parameters_method_is_obeyed():
     assert kai_zhang_clip_grad(model, 10) == 3
 
 
-def test_the_signature_is_the_originals():
-    assert list(inspect.signature(kai_zhang_clip_grad).parameters) == ["model", "max_norm"]
+@pytest.mark.filterwarnings("ignore:`torch.jit.script` is deprecated")
+def test_a_scripted_model_is_read_as_any_other():
+    model = torch.jit.script(nn.Sequential(nn.Linear(1, 1, bias=False)))
+    next(model.parameters()).grad = torch.tensor([[3.0]])
+    assert kai_zhang_clip_grad(model, 10) == 3
+
+
+def test_per_rank_refuses_what_is_no_parameter():
+    with pytest.raises(TypeError, match="parameters or modules, got str"):
+        kai_zhang_clip_grad(model_with(torch.ones(1)), 1, per_rank=["0"])
 
 
 def test_the_operators_match_their_schemas_and_fake_kernels(device):

@@ -40,7 +40,7 @@ def _gathered(grad: Tensor) -> Tensor | None:
 
 
 def grad_norm(model: nn.Module) -> float:
-    """Each gradient counts once. Where copies differ between ranks, the mean square counts."""
+    """Each gradient counts once. Those of one name are copies, whose mean square counts."""
     mine = {
         name: whole.square().sum().item()
         for name, grad in gradients(model).items()
