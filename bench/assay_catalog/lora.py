@@ -1,6 +1,7 @@
 """LoRA merging and unmerging, on real PEFT models."""
 
 import copy
+import itertools
 import math
 import random
 import warnings
@@ -29,6 +30,7 @@ from .record import (
     Shape,
     Tolerance,
     Workload,
+    dtype_name,
     returns,
     shape_name,
 )
@@ -46,13 +48,11 @@ Group = Sequence[str] | None
 class Patches(NamedTuple):
     merge: Function
     unmerge: Function
-    merge_exactly: Function
 
 
-def _bind(utilities: Any, **keywords: bool) -> Function:
+def _bind(utilities: Any) -> Function:
     """A contender here gives both utilities, since most cases need both."""
-    merge = utilities.patch_lora_merge
-    patches = Patches(merge, utilities.patch_lora_unmerge, partial(merge, **keywords))
+    patches = Patches(utilities.patch_lora_merge, utilities.patch_lora_unmerge)
     return lambda: patches
 
 
@@ -123,7 +123,7 @@ def _take_state(model: nn.Module) -> dict[str, Any]:
         state[name] = {
             **parameters,
             "merged": layer.merged_adapters[:],
-            "kept": sorted(layer._caches),
+            "kept": sorted(key for key in layer._caches if key.endswith("-weight_norm")),
         }
         layer.merged_adapters.clear()
         layer._caches.clear()
@@ -191,11 +191,16 @@ def _offloaded_case(drive: Function, right: Function, config: Config) -> Case:
     )
 
 
-def _cycle(patches: Function, model: Any, merge: str = "merge") -> None:
-    with getattr(patches(), merge)(model):
+def _cycle(patches: Function, model: Any) -> None:
+    with patches().merge(model):
         model.merge_adapter()
     with patches().unmerge(model):
         model.unmerge_adapter()
+
+
+def _bits_after_a_cycle(patches: Function, model: Any) -> list[Tensor]:
+    _cycle(patches, model)
+    return [value.clone() for value in _values(model)]
 
 
 def _round_trip(patches: Function, model: Any) -> Any:
@@ -353,7 +358,7 @@ def _many_cycles(patches: Function, model: Any) -> Any:
     (layer,) = exact.layers(model).values()
     for step in range(1000):
         layer.scaling["adapter0"] = 1 + step / 500
-        _cycle(patches, model, "merge_exactly")
+        _cycle(patches, model)
     return layer.base_layer.weight.data.clone()
 
 
@@ -459,9 +464,28 @@ def _unmerge_cases() -> Iterator[Case]:
         drive=_many_cycles,
         exact=lambda model: model.fc.base_layer.weight.data.clone(),
         divergence=Divergence("the original rounds twice a cycle, and the weights drift"),
-        promise="that `exact=True` restores every bit",
+        promise="that an unmerge restores every bit",
         mutates=True,
     )
+    edges = _named(**{f"fc{i}": partial(nn.Linear, *s) for i, s in enumerate(_AROUND_TILES)})
+    for dtype, (name, build, configs) in itertools.product(
+        FLOATS,
+        [
+            ("sizes around tiles", edges, ({"r": 5},)),
+            ("a row of many words", _named(fc=lambda: nn.Linear(4133, 3)), ({},)),
+            ("DoRA after LoRA", _named(fc=KINDS["Linear"], embed=KINDS["Embedding"]), ({}, DORA)),
+        ],
+    ):
+        yield Case(
+            f"every bit restored, {name}, {dtype_name(dtype)}",
+            _inputs(build, configs, dtype),
+            drive=_bits_after_a_cycle,
+            exact=lambda model: [value.clone() for value in _values(model)],
+            divergence=Divergence("the original's subtraction rounds", certain=False),
+            promise="that an unmerge restores every bit",
+            mutates=True,
+            golden=False,
+        )
     yield _behaviour(
         "nested", _inputs(_TWO), _nested_unmerge, [0, 0, 2], "the inner exit undoes the outer"
     )
@@ -551,8 +575,9 @@ def _by_addmm(method: str, sign: int, model: Any) -> Iterator[None]:
 
 
 def _addmm() -> Patches:
-    merge = partial(_by_addmm, "merge_adapter", 1)
-    return Patches(merge, partial(_by_addmm, "unmerge_adapter", -1), merge)
+    return Patches(
+        partial(_by_addmm, "merge_adapter", 1), partial(_by_addmm, "unmerge_adapter", -1)
+    )
 
 
 def _timed(
@@ -602,8 +627,7 @@ _record = partial(
         F16: Tolerance(2**-11, 2**-10),
     },
     kernels=True,
-    bind=partial(_bind, exact=True),
-    bind_original=_bind,
+    bind=_bind,
     bind_candidate=_bind,
     custom=Custom(
         shaped=_shaped,

@@ -2,7 +2,7 @@
 
 #include "assay/grads/kernel.h"
 #include "assay/logits/kernel.h"
-#include "assay/lora/kernel.h"
+#include "assay/lora/remainder.h"
 #include "assay/sampling/kernel.h"
 #include "assay/stats/kernel.h"
 
@@ -23,6 +23,10 @@ struct Kernels {
   decltype(&grads::sum_of_squares_cuda) sum_of_squares;
   decltype(&grads::scale_cuda) scale;
   decltype(&lora::merge_cuda) lora_merge;
+  decltype(&lora::hash_rows_cuda) hash_rows;
+  decltype(&lora::find_lost_cuda) find_lost;
+  decltype(&lora::count_lost_cuda) count_lost;
+  decltype(&lora::move_lost_cuda) move_lost;
 };
 
 // Those that are linked into the caller's own library.
@@ -38,7 +42,11 @@ struct Kernels {
           &grads::sum_of_squares_cuda_workspace,
           &grads::sum_of_squares_cuda,
           &grads::scale_cuda,
-          &lora::merge_cuda};
+          &lora::merge_cuda,
+          &lora::hash_rows_cuda,
+          &lora::find_lost_cuda,
+          &lora::count_lost_cuda,
+          &lora::move_lost_cuda};
 }
 
 }  // namespace assay::cuda

@@ -1,4 +1,5 @@
 // The two context managers: which layers they patch, and for how long.
+#include <c10/util/ScopeExit.h>
 #include <torch/csrc/autograd/python_variable.h>
 
 #include <map>
@@ -165,12 +166,6 @@ std::vector<py::object> arguments(const Patch::Call& call, const char* method,
                              .format(method, std::vector(names), call.args, call.kwargs));
 }
 
-// The layer that a call is for, which is another if the model was copied while it was patched.
-PeftLayer called(PeftLayer layer, const Patch::Call& call) {
-  layer.module = call.self;
-  return layer;
-}
-
 // A tuner changes one layer after another, so all are checked before it starts on the first.
 void check_all(const Survey& survey, const py::handle& tuner,
                const std::function<void(const PeftLayer&)>& check) {
@@ -213,21 +208,23 @@ class TunerLoop {
   std::unordered_set<PyObject*> seen_;
 };
 
-Scope::Entered enter_merge(const py::object& model, const py::object& group, bool exact) {
+Scope::Entered enter_merge(const py::object& model, const py::object& group, Exact exact) {
+  const auto unloading = std::make_shared<bool>(false);
   const auto survey = std::make_shared<const Survey>(model, group);
   Patches patches;
   for (const PeftLayer& layer : survey->layers) {
-    patches.add(layer.module, "merge", [layer, exact](const Patch::Call& call) {
+    patches.add(layer.module, "merge", [layer, exact, unloading](const Patch::Call& call) {
       const auto values = arguments(call, "merge", {"safe_merge", "adapter_names"});
       if (layer.selected) {
-        merge_layer(called(layer, call), {values[1], truthy(values[0]), exact}, call.own);
+        if (*unloading) forget_saved(call.self);
+        merge_layer(layer, {values[1], truthy(values[0]), *unloading ? false : exact}, call.own);
       }
       return py::none();
     });
     patches.add(layer.module, "unmerge", [layer](const Patch::Call& call) -> py::object {
       arguments(call, "unmerge", {});
       if (!is_merged(call.self)) return call.outer();
-      unmerge_layer(called(layer, call), call.own);
+      unmerge_layer(layer, std::nullopt, call.own);
       return py::none();
     });
   }
@@ -248,31 +245,33 @@ Scope::Entered enter_merge(const py::object& model, const py::object& group, boo
       }
       return py::none();
     });
-    patches.add(tuner, "merge_and_unload", [check](const Patch::Call& call) {
+    patches.add(tuner, "merge_and_unload", [check, unloading](const Patch::Call& call) {
       const auto values =
           arguments(call, "merge_and_unload", {"progressbar", "safe_merge", "adapter_names"});
       check(call.self, values[2], truthy(values[1]));
+      *unloading = true;
+      const auto done = c10::make_scope_exit([&] { *unloading = false; });
       return call.own(*call.args, **call.kwargs);
     });
   }
   return std::move(patches).entered(model);
 }
 
-Scope::Entered enter_unmerge(const py::object& model, bool exact) {
+Scope::Entered enter_unmerge(const py::object& model, Exact exact) {
   const auto survey = std::make_shared<const Survey>(model, py::none());
   Patches patches;
   for (const PeftLayer& layer : survey->layers) {
     patches.add(layer.module, "unmerge", [layer, exact](const Patch::Call& call) {
       arguments(call, "unmerge", {});
-      if (exact) check_exact_unmerge(called(layer, call));
-      if (is_merged(call.self)) unmerge_layer(called(layer, call), call.own);
+      if (exact == true) check_exact_unmerge(layer);
+      if (is_merged(call.self)) unmerge_layer(layer, exact, call.own);
       return py::none();
     });
   }
   for (const py::handle tuner : survey->tuners) {
     patches.add(tuner, "unmerge_adapter", [survey, exact](const Patch::Call& call) -> py::object {
       arguments(call, "unmerge_adapter", {});
-      if (exact) check_all(*survey, call.self, check_exact_unmerge);
+      if (exact == true) check_all(*survey, call.self, check_exact_unmerge);
       const TunerLoop loop(call, "unmerge_adapter");
       if (loop.needs_peft) return call.own();
       for (const py::object& layer : loop.layers) layer.attr("unmerge")();
@@ -282,29 +281,33 @@ Scope::Entered enter_unmerge(const py::object& model, bool exact) {
   return std::move(patches).entered(model);
 }
 
+Exact exact_from(const py::object& value) { return value.is_none() ? Exact() : truthy(value); }
+
 }  // namespace
 
 void bind_lora(py::module_& module) {
   Patch::bind(module);
   define_context_manager(
       module, "patch_lora_merge",
-      [](const py::object& model, const py::object& group, bool exact) {
-        return Scope([=] { return enter_merge(model, group, exact); });
+      [](const py::object& model, const py::object& group, const py::object& exact) {
+        return Scope([=] { return enter_merge(model, group, exact_from(exact)); });
       },
-      "model"_a, "parameter_group"_a = py::none(), py::kw_only(), "exact"_a = false,
-      "patch_lora_merge(model, parameter_group=None, *, exact=False)\n--\n\n"
+      "model"_a, "parameter_group"_a = py::none(), py::kw_only(), "exact"_a = py::none(),
+      "patch_lora_merge(model, parameter_group=None, *, exact=None)\n--\n\n"
       "Inside it, the model's LoRA layers merge in place, with one rounding.\n\n"
-      "Only layers that `parameter_group` names are merged, or all if it is empty. With `exact`,\n"
-      "each keeps a copy of its base parameters, which the next unmerge restores.");
+      "Only layers that `parameter_group` names are merged, or all if it is empty. Each keeps\n"
+      "what its unmerge needs to restore every bit. With exact=False none does, and with\n"
+      "exact=True a layer that cannot is refused.");
   define_context_manager(
       module, "patch_lora_unmerge",
-      [](const py::object& model, bool exact) {
-        return Scope([=] { return enter_unmerge(model, exact); });
+      [](const py::object& model, const py::object& exact) {
+        return Scope([=] { return enter_unmerge(model, exact_from(exact)); });
       },
-      "model"_a, py::kw_only(), "exact"_a = false,
-      "patch_lora_unmerge(model, *, exact=False)\n--\n\n"
+      "model"_a, py::kw_only(), "exact"_a = py::none(),
+      "patch_lora_unmerge(model, *, exact=None)\n--\n\n"
       "Inside it, merged LoRA layers unmerge in place, and the others are silently skipped.\n\n"
-      "With `exact`, a layer that was not merged with exact=True is refused.");
+      "Every bit is restored where the merge allows it. With exact=True any other layer is\n"
+      "refused, and with exact=False the adapters are only subtracted.");
 }
 
 }  // namespace assay::python

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 
 #include "assay/kernel/dtype.h"
 
@@ -36,6 +37,21 @@ struct Problem {
 };
 
 void merge_cpu(const Problem& problem);
+
+inline constexpr int64_t kStripRows = 6;
+
+// Whole rows that have just been merged.
+struct Strip {
+  int64_t first_row, rows;
+  // What they held before, and what a merge with the opposite scale would now make of them.
+  char *old, *undone;
+  int64_t stride;  // Of those two, in bytes.
+};
+
+// Like merge_cpu without a factor, but the thread that has merged a strip then calls `done`. The
+// strip has `old` and `undone` only if `undoes`.
+void merge_strips_cpu(const Problem& problem, bool undoes,
+                      const std::function<void(const Strip&)>& done);
 
 // Launches on `stream`, a cudaStream_t of the current device. It neither allocates nor
 // synchronises.

@@ -30,7 +30,7 @@ using assay::HWY_NAMESPACE::WideTag;
 using assay::HWY_NAMESPACE::WideVec;
 
 // A tile is this many rows of two vectors. With its operands, that fills AVX2's 16 registers.
-constexpr int64_t kTileRows = 6;
+constexpr int64_t kTileRows = kStripRows;
 // A thread keeps about this much of `right` packed, in its second-level cache.
 constexpr int64_t kPackedBytes = 1 << 17;
 
@@ -47,6 +47,10 @@ void gather(const Operand& from, int64_t first, int64_t step, int64_t count, Rea
   visit_dtype(from.dtype, copy);
 }
 
+enum class Mode : uint8_t { kPlain, kFactor, kUndoes };
+
+using Done = std::function<void(const Strip&)>;
+
 // Updates the rows of one thread, a block of columns at a time.
 template <typename T>
 class Merger {
@@ -57,15 +61,18 @@ class Merger {
   static constexpr int64_t kWidth = 2 * kLanes;
 
  public:
-  explicit Merger(const Problem& problem)
+  Merger(const Problem& problem, bool undoes, const Done& done)
       : problem_(problem),
+        done_(done),
         rank_(problem.rank),
         depth_(rank_ + 1),
-        block_(round_up(std::clamp<int64_t>(kPackedBytes / (depth_ * int64_t{sizeof(Real)}), 1,
-                                            problem.columns))),
+        block_(round_up(done ? problem.columns
+                             : std::clamp<int64_t>(kPackedBytes / (depth_ * int64_t{sizeof(Real)}),
+                                                   1, problem.columns))),
         right_(allocate(block_ * depth_)),
         line_(allocate(block_)),
-        left_(allocate(round_up(kTileRows * depth_))) {}
+        left_(allocate(round_up(kTileRows * depth_))),
+        old_(undoes ? allocate(2 * kTileRows * block_) : nullptr) {}
 
   void run(int64_t first_row, int64_t end_row) {
     for (int64_t column = 0; column < problem_.columns; column += block_) {
@@ -76,11 +83,17 @@ class Merger {
         T* weight = static_cast<T*>(problem_.weight) + row * problem_.row_stride + column;
         const int64_t ahead = row + 2 * kTileRows <= end_row ? kTileRows * problem_.row_stride : 0;
         pack_left(row, rows);
-        if (problem_.factor.data == nullptr) {
-          update_strip<false>(weight, rows, columns, ahead);
+        if (old_) {
+          update_strip<Mode::kUndoes>(weight, rows, columns, ahead);
+        } else if (problem_.factor.data == nullptr) {
+          update_strip<Mode::kPlain>(weight, rows, columns, ahead);
         } else {
-          update_strip<true>(weight, rows, columns, ahead);
+          update_strip<Mode::kFactor>(weight, rows, columns, ahead);
         }
+        if (!done_) continue;
+        const int64_t bytes = block_ * sizeof(T);
+        char* old = reinterpret_cast<char*>(old_.get());
+        done_({row, rows, old, old_ ? old + kTileRows * bytes : nullptr, bytes});
       }
     }
   }
@@ -146,26 +159,26 @@ class Merger {
     }
   }
 
-  template <bool kFactor>
+  template <Mode kMode>
   HWY_NOINLINE void update_strip(T* weight, int64_t rows, int64_t columns, int64_t ahead) const {
     const int64_t stride = problem_.row_stride;
     const int64_t whole = rows == kTileRows ? columns / kWidth * kWidth : 0;
     for (int64_t j = 0; j < whole; j += kWidth) {
-      update_tile<kFactor>(weight + j, stride, right_.get() + j * depth_, ahead);
+      update_tile<kMode>(weight + j, stride, j, ahead);
     }
     for (int64_t j = whole; j < columns; j += kWidth) {
       T edge[kTileRows][kWidth] = {};
       const size_t bytes = std::min(kWidth, columns - j) * sizeof(T);
       for (int64_t i = 0; i < rows; ++i) std::memcpy(edge[i], weight + i * stride + j, bytes);
-      update_tile<kFactor>(edge[0], kWidth, right_.get() + j * depth_, 0);
+      update_tile<kMode>(edge[0], kWidth, j, 0);
       for (int64_t i = 0; i < rows; ++i) std::memcpy(weight + i * stride + j, edge[i], bytes);
     }
   }
 
   // Meanwhile it fetches the tile that lies `ahead` elements on.
-  template <bool kFactor>
-  HWY_INLINE void update_tile(T* weight, int64_t stride, const Real* right, int64_t ahead) const {
-    const Real* left = left_.get();
+  template <Mode kMode>
+  HWY_INLINE void update_tile(T* weight, int64_t stride, int64_t column, int64_t ahead) const {
+    const Real *left = left_.get(), *right = right_.get() + column * depth_;
     const int64_t rank = rank_, depth = depth_;
     Vec first[kTileRows], second[kTileRows];
 #pragma GCC unroll 6
@@ -180,13 +193,22 @@ class Merger {
         second[i] = hn::MulAdd(value, b, second[i]);
       }
     }
+    if constexpr (kMode == Mode::kUndoes) {
+      HWY_ALIGN Real sums[kTileRows][kWidth];
+#pragma GCC unroll 6
+      for (int64_t i = 0; i < kTileRows; ++i) {
+        hn::Store(first[i], d, sums[i]);
+        hn::Store(second[i], d, sums[i] + kLanes);
+      }
+      return add_and_undo(sums[0], weight, stride, column, ahead);
+    }
     const Vec scale = hn::Set(d, scale_);
 #pragma GCC unroll 6
     for (int64_t i = 0; i < kTileRows; ++i, weight += stride) {
       hwy::Prefetch(weight + ahead);
       Vec a, b;
       load_pair(weight, a, b);
-      if constexpr (kFactor) {
+      if constexpr (kMode == Mode::kFactor) {
         const Vec of_row = hn::Set(d, left[i * depth + rank]);
         a = hn::Mul(a, hn::Mul(of_row, hn::Load(d, right)));
         b = hn::Mul(b, hn::Mul(of_row, hn::Load(d, right + kLanes)));
@@ -195,10 +217,31 @@ class Merger {
     }
   }
 
+  // Apart from the products, whose sums would otherwise be spilled at every rank.
+  HWY_NOINLINE void add_and_undo(const Real* sums, T* weight, int64_t stride, int64_t column,
+                                 int64_t ahead) const {
+    const Vec scale = hn::Set(d, scale_);
+    const int64_t block = block_;
+    T* old = reinterpret_cast<T*>(old_.get()) + column;
+#pragma GCC unroll 6
+    for (int64_t i = 0; i < kTileRows; ++i, weight += stride, old += block, sums += kWidth) {
+      hwy::Prefetch(weight + ahead);
+      const Vec first = hn::Load(d, sums), second = hn::Load(d, sums + kLanes);
+      Vec a, b;
+      load_pair(weight, a, b);
+      std::memcpy(old, weight, kWidth * sizeof(T));
+      store_pair(hn::MulAdd(scale, first, a), hn::MulAdd(scale, second, b), weight);
+      load_pair(weight, a, b);
+      store_pair(hn::NegMulAdd(scale, first, a), hn::NegMulAdd(scale, second, b),
+                 old + kTileRows * block);
+    }
+  }
+
   const Problem& problem_;
+  const Done& done_;
   const Real scale_ = static_cast<Real>(problem_.scale);
   const int64_t rank_, depth_, block_;
-  const hwy::AlignedFreeUniquePtr<Real[]> right_, line_, left_;
+  const hwy::AlignedFreeUniquePtr<Real[]> right_, line_, left_, old_;
 };
 
 }  // namespace
@@ -208,13 +251,14 @@ HWY_AFTER_NAMESPACE();
 namespace assay::lora::HWY_NAMESPACE {
 namespace {
 
-void merge(const Problem& problem) {
+void merge(const Problem& problem, bool undoes, const Done& done) {
   constexpr int64_t kGrainElements = 1 << 15;
   const int64_t strips = (problem.rows + kTileRows - 1) / kTileRows;
   const int64_t grain = kGrainElements / (kTileRows * problem.columns) + 1;
   parallel_for(strips, grain, [&](int64_t begin, int64_t end) {
     visit_dtype(problem.dtype, [&]<typename T>(std::type_identity<T>) {
-      Merger<T>(problem).run(begin * kTileRows, std::min(end * kTileRows, problem.rows));
+      Merger<T>(problem, undoes, done)
+          .run(begin * kTileRows, std::min(end * kTileRows, problem.rows));
     });
   });
 }
@@ -228,9 +272,12 @@ namespace {
 HWY_EXPORT(merge);
 }
 
-void merge_cpu(const Problem& problem) {
-  if (problem.rows > 0 && problem.columns > 0) HWY_DYNAMIC_DISPATCH(merge)(problem);
+void merge_strips_cpu(const Problem& problem, bool undoes,
+                      const std::function<void(const Strip&)>& done) {
+  if (problem.rows > 0 && problem.columns > 0) HWY_DYNAMIC_DISPATCH(merge)(problem, undoes, done);
 }
+
+void merge_cpu(const Problem& problem) { merge_strips_cpu(problem, false, {}); }
 
 }  // namespace assay::lora
 #endif

@@ -7,6 +7,7 @@
 #include "assay/cuda/reduce.cuh"
 #include "assay/cuda/vector.cuh"
 #include "assay/lora/kernel.h"
+#include "assay/lora/remainder.cuh"
 
 namespace assay::lora {
 namespace {
@@ -144,14 +145,36 @@ __device__ __forceinline__ void store(const Vector<T>& vector, T* to, int64_t co
   }
 }
 
-template <typename T, bool kFactor>
-__global__ void __launch_bounds__(kThreads, 3) merge_tiles(const Problem problem) {
-  using Real = Wide<T>;
+template <typename T>
+__device__ T* address(const Problem& problem, int64_t row, int64_t column) {
+  return static_cast<T*>(problem.weight) + row * problem.row_stride + column;
+}
+
+template <typename T, typename Factor>
+__device__ __forceinline__ Vector<T> merged(Vector<T> weights, const Wide<T>* sums, Wide<T> scale,
+                                            Factor times_factor) {
   using Packet = cuda::Packet<T>;
+#pragma unroll
+  for (int p = 0; p < Vector<T>::kPackets; ++p) {
+    Wide<T> results[Packet::kSize];
+#pragma unroll
+    for (int e = 0; e < Packet::kSize; ++e) {
+      const int j = p * Packet::kSize + e;
+      results[e] = std::fma(scale, sums[j], times_factor(weights.packets[p].wide(e), j));
+    }
+    weights.packets[p] = Packet::rounded(results);
+  }
+  return weights;
+}
+
+// Calls `finish(row, column, how many rows and columns remain, weights, sums)` for a thread's share
+// of each of its block's tiles.
+template <typename T, typename Finish>
+__device__ __forceinline__ void for_each_tile(const Problem& problem, Finish finish) {
+  using Real = Wide<T>;
   constexpr int kSize = Vector<T>::kSize;
   __shared__ Stage<T> stage;
 
-  const auto scale = static_cast<Real>(problem.scale);
   const int64_t across = count_tiles(problem.columns, kTileColumns<T>);
   const int64_t tiles = across * count_tiles(problem.rows, kTileRows);
   for (int64_t tile = blockIdx.x; tile < tiles; tile += gridDim.x) {
@@ -160,14 +183,11 @@ __global__ void __launch_bounds__(kThreads, 3) merge_tiles(const Problem problem
     const int64_t column = edge + threadIdx.x % kWarpSize * kSize;
     const int64_t count = problem.columns - column;
     const int64_t rows = count > 0 ? problem.rows - row : 0;
-    const auto address = [&](int i) {
-      return static_cast<T*>(problem.weight) + (row + i) * problem.row_stride + column;
-    };
 
     Vector<T> weights[kThreadRows] = {};
 #pragma unroll
     for (int i = 0; i < kThreadRows; ++i) {
-      if (i < rows) weights[i] = load(address(i), count);
+      if (i < rows) weights[i] = load(address<T>(problem, row + i, column), count);
     }
 
     Real sums[kThreadRows][kSize] = {};
@@ -178,48 +198,110 @@ __global__ void __launch_bounds__(kThreads, 3) merge_tiles(const Problem problem
       stage.accumulate(ranks, sums);
       __syncthreads();
     }
+    finish(row, column, rows, count, weights, sums);
+  }
+}
 
+template <typename T, bool kFactor>
+__global__ void __launch_bounds__(kThreads, 3) merge_tiles(const Problem problem) {
+  using Real = Wide<T>;
+  for_each_tile<T>(problem, [&](int64_t row, int64_t column, int64_t rows, int64_t count,
+                                const auto& weights, const auto& sums) {
     // One for each of the thread's rows, or for each of its columns.
-    static_assert(kSize <= kThreadRows);
+    static_assert(Vector<T>::kSize <= kThreadRows);
     const Operand& factor = problem.factor;
     const bool by_row = factor.column_stride == 0;
     Real factors[kThreadRows];
     if constexpr (kFactor) {
       read(factor, row, column, factor.row_stride + factor.column_stride,
-           by_row ? rows : std::min(count, int64_t{kSize}), factors);
+           by_row ? rows : std::min(count, int64_t{Vector<T>::kSize}), factors);
     }
 #pragma unroll
     for (int i = 0; i < kThreadRows; ++i) {
       if (i >= rows) break;
-#pragma unroll
-      for (int p = 0; p < Vector<T>::kPackets; ++p) {
-        Packet& packet = weights[i].packets[p];
-        Real results[Packet::kSize];
-#pragma unroll
-        for (int e = 0; e < Packet::kSize; ++e) {
-          const int j = p * Packet::kSize + e;
-          Real weight = packet.wide(e);
-          if constexpr (kFactor) weight *= by_row ? factors[i] : factors[j];
-          results[e] = std::fma(scale, sums[i][j], weight);
-        }
-        packet = Packet::rounded(results);
-      }
-      store(weights[i], address(i), count);
+      const auto times_factor = [&](Real weight, int j) {
+        return kFactor ? weight * (by_row ? factors[i] : factors[j]) : weight;
+      };
+      store(merged(weights[i], sums[i], static_cast<Real>(problem.scale), times_factor),
+            address<T>(problem, row + i, column), count);
     }
-  }
+  });
+}
+
+template <typename T>
+using BitsOf = std::conditional_t<sizeof(T) == 2, uint16_t,
+                                  std::conditional_t<sizeof(T) == 4, uint32_t, uint64_t>>;
+
+template <typename T>
+__global__ void __launch_bounds__(kThreads, 3) find_lost(const Problem problem, uint32_t* mask) {
+  for_each_tile<T>(problem, [&](int64_t row, int64_t column, int64_t rows, int64_t count,
+                                const auto& weights, const auto& sums) {
+    const auto scale = static_cast<Wide<T>>(problem.scale);
+    const auto as_it_is = [](Wide<T> weight, int) { return weight; };
+#pragma unroll
+    for (int i = 0; i < kThreadRows; ++i) {
+      if (i >= rows) break;
+      const Vector<T> undone =
+          merged(merged(weights[i], sums[i], scale, as_it_is), sums[i], -scale, as_it_is);
+      uint32_t lost = 0;
+#pragma unroll
+      for (int j = 0; j < Vector<T>::kSize; ++j) {
+        const bool differs =
+            bit_cast<BitsOf<T>>(undone.element(j)) != bit_cast<BitsOf<T>>(weights[i].element(j));
+        lost |= static_cast<uint32_t>(differs && j < count) << j;
+      }
+      if (lost != 0)
+        atomicOr(mask + (row + i) * mask_words(problem.columns) + column / 32, lost << column % 32);
+    }
+  });
+}
+
+template <typename T>
+int64_t count_tiles(const Problem& problem) {
+  return count_tiles(problem.rows, kTileRows) * count_tiles(problem.columns, kTileColumns<T>);
+}
+
+template <typename... Parameters>
+void launch_on_rows(void (*kernel)(Parameters...), int64_t rows, void* stream,
+                    const Parameters&... arguments) {
+  cuda::launch("lora_merge_", kernel, count_tiles(rows, kRowsABlock), kRowThreads,
+               static_cast<cudaStream_t>(stream), arguments...);
 }
 
 }  // namespace
 
 void merge_cuda(const Problem& problem, void* stream) {
   visit_dtype(problem.dtype, [&]<typename T>(std::type_identity<T>) {
-    const int64_t tiles =
-        count_tiles(problem.rows, kTileRows) * count_tiles(problem.columns, kTileColumns<T>);
     const auto kernel =
         problem.factor.data == nullptr ? merge_tiles<T, false> : merge_tiles<T, true>;
-    cuda::launch("lora_merge_", kernel, tiles, kThreads, static_cast<cudaStream_t>(stream),
-                 problem);
+    cuda::launch("lora_merge_", kernel, count_tiles<T>(problem), kThreads,
+                 static_cast<cudaStream_t>(stream), problem);
   });
+}
+
+void find_lost_cuda(const Problem& problem, uint32_t* mask, void* stream) {
+  visit_dtype(problem.dtype, [&]<typename T>(std::type_identity<T>) {
+    cuda::launch("lora_merge_", find_lost<T>, count_tiles<T>(problem), kThreads,
+                 static_cast<cudaStream_t>(stream), problem, mask);
+  });
+}
+
+void hash_rows_cuda(const Bytes& bytes, uint32_t* hashes, void* stream) {
+  launch_on_rows(hash_rows, bytes.rows, stream, bytes, hashes);
+}
+
+void count_lost_cuda(const Lost& lost, void* stream) {
+  launch_on_rows(count_lost, lost.weight.rows, stream, lost);
+}
+
+void move_lost_cuda(const Lost& lost, bool back, void* stream) {
+  const auto as = [&]<typename Bits>(Bits) {
+    launch_on_rows(back ? move_lost<Bits, true> : move_lost<Bits, false>, lost.weight.rows, stream,
+                   lost);
+  };
+  lost.element_bytes == 2   ? as(uint16_t{})
+  : lost.element_bytes == 4 ? as(uint32_t{})
+                            : as(uint64_t{});
 }
 
 }  // namespace assay::lora

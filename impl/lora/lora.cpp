@@ -6,49 +6,20 @@
 #include <torch/library.h>
 
 #include "assay/cuda/kernels.h"
-#include "assay/lora/kernel.h"
+#include "assay/lora/oriented.h"
 #include "assay/operator/accelerator.h"
 #include "assay/operator/tensors.h"
 
 namespace assay {
-namespace {
 
 using at::Tensor;
+using lora::Oriented;
+
+namespace {
 
 at::ScalarType accumulator(const Tensor& weight) {
   return at::promote_types(weight.scalar_type(), at::kFloat);
 }
-
-// The operator's arguments, transposed if need be so that a row of the weight is close in memory.
-struct Oriented {
-  Oriented(const Tensor& weight, const Tensor& b, const Tensor& a, const Tensor& outputs)
-      : transposed(weight.stride(1) > weight.stride(0) && weight.size(1) > 1),
-        weight(transposed ? weight.t() : weight),
-        left(transposed ? a.t() : b),
-        right(transposed ? b.t() : a) {
-    if (outputs.defined()) {
-      factor = outputs.unsqueeze(transposed ? 0 : 1).expand(this->weight.sizes());
-    }
-  }
-
-  // Calls `body(part, its first row)` on a few rows at a time, so that temporaries stay small.
-  template <typename Body>
-  void for_each_part(const Body& body) const {
-    // A CPU wants the temporaries in its cache; an accelerator wants few launches.
-    const int64_t budget = weight.is_cpu() ? 1 << 17 : 1 << 20;
-    const int64_t rows = budget / std::max({weight.size(1), left.size(1), int64_t{1}}) + 1;
-    for (int64_t row = 0; row < weight.size(0); row += rows) {
-      Oriented part = *this;
-      for (Tensor* tensor : {&part.weight, &part.left, &part.factor}) {
-        if (tensor->defined()) *tensor = tensor->slice(0, row, row + rows);
-      }
-      body(part, row);
-    }
-  }
-
-  bool transposed;
-  Tensor weight, left, right, factor;
-};
 
 void merge_aten(const Oriented& whole, double scale) {
   const at::NoTF32Guard full_precision;
@@ -67,26 +38,6 @@ lora::Operand operand(const Tensor& matrix) {
   // The stride of a dimension of one is arbitrary, and the kernels tell a factor's kind by it.
   const auto stride = [&](int dim) { return matrix.size(dim) == 1 ? 0 : matrix.stride(dim); };
   return {matrix.const_data_ptr(), kernel_dtype(matrix.scalar_type()), stride(0), stride(1)};
-}
-
-void merge_oriented(const Oriented& matrices, double scale) {
-  const Tensor& weight = matrices.weight;
-  if (!use_tuned_kernel(weight) || (weight.stride(1) != 1 && weight.size(1) > 1)) {
-    return merge_aten(matrices, scale);
-  }
-  const lora::Problem problem{.weight = weight.mutable_data_ptr(),
-                              .dtype = kernel_dtype(weight.scalar_type()),
-                              .rows = weight.size(0),
-                              .columns = weight.size(1),
-                              .row_stride = weight.stride(0),
-                              .rank = matrices.left.size(1),
-                              .left = operand(matrices.left),
-                              .right = operand(matrices.right),
-                              .factor = operand(matrices.factor),
-                              .scale = scale};
-  if (weight.is_cpu()) return lora::merge_cpu(problem);
-  const c10::DeviceGuard device(weight.device());
-  kernels_for(weight.device()).lora_merge(problem, current_stream(weight.device()));
 }
 
 // This is the fake kernel too.
@@ -115,14 +66,46 @@ void check(const Tensor& weight, const Tensor& b, const Tensor& a, double /*scal
 }
 
 void run(const Tensor& weight, const Tensor& b, const Tensor& a, double scale,
-         const std::optional<Tensor>& optional_factor) {
-  check(weight, b, a, scale, optional_factor);
+         const std::optional<Tensor>& factor) {
+  const Oriented matrices = lora::begin_merge(weight, b, a, factor.value_or(Tensor()));
+  const at::NoGradGuard no_grad;
+  if (weight.numel() > 0) matrices.merge(scale);
+}
+
+}  // namespace
+
+bool Oriented::suits_kernel() const {
+  return use_tuned_kernel(weight) && (weight.stride(1) == 1 || weight.size(1) <= 1);
+}
+
+lora::Problem Oriented::problem(double scale) const {
+  return {.weight = weight.mutable_data_ptr(),
+          .dtype = kernel_dtype(weight.scalar_type()),
+          .rows = weight.size(0),
+          .columns = weight.size(1),
+          .row_stride = weight.stride(0),
+          .rank = left.size(1),
+          .left = operand(left),
+          .right = operand(right),
+          .factor = operand(factor),
+          .scale = scale};
+}
+
+void Oriented::merge(double scale) const {
+  if (!suits_kernel()) return merge_aten(*this, scale);
+  if (weight.is_cpu()) return merge_cpu(problem(scale));
+  const c10::DeviceGuard device(weight.device());
+  kernels_for(weight.device()).lora_merge(problem(scale), current_stream(weight.device()));
+}
+
+Oriented lora::begin_merge(const Tensor& weight, const Tensor& b, const Tensor& a,
+                           const Tensor& factor) {
+  check(weight, b, a, 1, factor);
   TORCH_CHECK(!weight.requires_grad() || !at::GradMode::is_enabled(),
               "lora_merge_: has no derivative, so it needs torch.no_grad() or a detached weight");
-  if (weight.numel() == 0) return;
   const at::NoGradGuard no_grad;
-  const Tensor factor = optional_factor.value_or(Tensor());
-  const Oriented matrices(weight, b, a, factor);
+  Oriented matrices(weight, b, a, factor);
+  if (weight.numel() == 0) return matrices;
   const Tensor& rows = matrices.weight;
   TORCH_CHECK((rows.size(1) == 1 || rows.stride(1) > 0) &&
                   (rows.size(0) == 1 || rows.stride(0) > (rows.size(1) - 1) * rows.stride(1)),
@@ -132,10 +115,8 @@ void run(const Tensor& weight, const Tensor& b, const Tensor& a, double scale,
     if (input->defined()) at::assert_no_overlap(weight, *input);
   }
   if (!weight.is_inference()) weight.unsafeGetTensorImpl()->bump_version();
-  merge_oriented(matrices, scale);
+  return matrices;
 }
-
-}  // namespace
 
 void lora_merge_(const Tensor& weight, const Tensor& b, const Tensor& a, double scale,
                  const std::optional<Tensor>& factor) {
@@ -209,7 +190,7 @@ void LoraUpdate::preview(at::ScalarType dtype, const Body& body) const {
   const Adapter all = joined();
   Oriented(weight_, all.b, all.a, all.factor).for_each_part([&](Oriented part, int64_t row) {
     part.weight = part.weight.to(dtype, false, /*copy=*/true, at::MemoryFormat::Contiguous);
-    merge_oriented(part, all.scale);
+    part.merge(all.scale);
     body(part.transposed ? part.weight.t() : part.weight, part.transposed ? 0 : row);
   });
 }

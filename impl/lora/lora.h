@@ -22,6 +22,20 @@ struct Adapter {
   at::Tensor factor;  // DoRA's magnitude over its norm, for each output. Undefined for plain LoRA.
 };
 
+// Of a tensor's bits, shape and dtype, and the same on every device. It waits for the device.
+uint64_t checksum(const at::Tensor& tensor);
+
+// What subtraction cannot give back of a weight, because the merge rounded it.
+struct Remainder {
+  at::Tensor mask;    // A bit for each element.
+  at::Tensor values;  // Of the marked elements, before the merge.
+  // A factor leaves many elements a few units off. So with one, each marked element has that
+  // distance in a byte, and only those that are further off have a value.
+  at::Tensor distances;
+  uint64_t merged = 0;    // The checksum of the merged weight.
+  uint64_t operands = 0;  // As LoraUpdate::operands gave it.
+};
+
 // Any number of merges and unmerges, composed so that the weight is rounded once for them all.
 class LoraUpdate {
  public:
@@ -33,6 +47,12 @@ class LoraUpdate {
   void unmerge(const Adapter& adapter);
 
   void apply() const;
+  // Gives the same bits as `apply`. It waits for the device.
+  Remainder apply_reversibly() const;
+  // Restores every bit, provided that the remainder's two checksums still hold.
+  void revert(const Remainder& remainder) const;
+  // A checksum of the adapters, with their scales and factors.
+  uint64_t operands() const;
   // Of each row that `apply` would leave, before rounding.
   at::Tensor norms() const;
   // Whether all that `apply` would leave is finite. It waits for the device.

@@ -20,7 +20,29 @@ py::object patch_of(const py::object& attribute) {
   return py::isinstance<Patch>(function) ? function : py::object();
 }
 
+constexpr const char* kGetState = "__getstate__";
+
+bool has_other_patches(const py::handle& self) {
+  int patches = 0;
+  for (const auto& [name, value] : py::dict(self.attr("__dict__"))) {
+    patches += patch_of(py::reinterpret_borrow<py::object>(value)) ? 1 : 0;
+  }
+  return patches > 1;
+}
+
 }  // namespace
+
+py::object Patch::state_without_patches(const Call& call) {
+  py::object state = call.own();
+  if (!py::isinstance<py::dict>(state)) return state;
+  py::dict plain;
+  for (const auto& [name, value] : py::dict(state)) {
+    auto kept = py::reinterpret_borrow<py::object>(value);
+    if (const py::object patch = patch_of(kept)) kept = patch.cast<const Patch&>().foreign_;
+    if (kept) plain[name] = kept;
+  }
+  return plain;
+}
 
 std::shared_ptr<Patch> Patch::install(const py::handle& self, const char* name, Body body,
                                       Condition condition) {
@@ -33,6 +55,8 @@ std::shared_ptr<Patch> Patch::install(const py::handle& self, const char* name, 
   patch->below_ = patch_of(before);
   patch->foreign_ = patch->below_ ? patch->below_.cast<const Patch&>().foreign_ : before;
   attributes[name] = bound(py::cast(patch), self);
+  if (!patch_of(entry(attributes, kGetState)))
+    install(self, kGetState, state_without_patches, has_other_patches);
   return patch;
 }
 
@@ -54,6 +78,7 @@ void Patch::sweep(const py::handle& self, const char* name) {
       attributes.attr("pop")(name);
     }
   }
+  if (std::string_view(name) != kGetState) sweep(self, kGetState);
 }
 
 bool Patch::in_force(const py::handle& self) const {

@@ -8,7 +8,8 @@
 namespace assay::python {
 
 // Overrides a method on one object. Patches stack: the latest that is in force takes the call, and
-// they may end in any order. When the last has ended, the object's __dict__ is as it was.
+// they may end in any order. When the last has ended, the object's __dict__ is as it was. A copy or
+// a pickle of the object has no patches.
 class Patch {
  public:
   struct Call {
@@ -32,7 +33,9 @@ class Patch {
   static void bind(py::module_& module);
 
  private:
-  // It holds no reference to the object, so a deep copy of that can share it.
+  static py::object state_without_patches(const Call& call);
+
+  // It holds no reference to the object.
   py::object call(const py::handle& self, const py::args& args, const py::kwargs& kwargs) const;
   bool in_force(const py::handle& self) const;
 

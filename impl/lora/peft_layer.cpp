@@ -8,6 +8,7 @@
 
 #include "assay/lora/lora.h"
 #include "assay/lora/patch.h"
+#include "assay/lora/saved.h"
 #include "assay/operator/tensors.h"
 
 namespace assay::python {
@@ -16,11 +17,7 @@ namespace {
 using at::Tensor;
 using Names = std::vector<std::string>;
 
-// State that lasts from a merge to its unmerge is kept where PEFT keeps its own, in `_caches`.
-constexpr const char* kSaved = "assay-unmerged_parameters";
 py::str norm_key(const std::string& adapter) { return {adapter + "-weight_norm"}; }
-
-bool has_saved(const py::handle& module) { return module.attr("_caches").contains(kSaved); }
 
 // Importing a loaded module again is slow next to merging a small layer.
 py::module_ peft() {
@@ -44,7 +41,9 @@ bool flag(const py::handle& module, const char* flags, const std::string& adapte
 }
 
 bool holds(const py::handle& module, const std::string& adapter) {
-  return child(module, "lora_A").attr("_modules").contains(adapter) ||
+  // The first is quick. AdaLoRA's `lora_A` holds parameters, and no modules.
+  const py::object a = child(module, "lora_A");
+  return a.attr("_modules").contains(adapter) || a.contains(adapter) ||
          child(module, "lora_embedding_A").contains(adapter);
 }
 
@@ -155,15 +154,58 @@ class Fusable {
     return merging().stays_finite() && (!bias.defined() || bias.isfinite().all().item<bool>());
   }
 
-  void merge() const {
-    apply(merging(), moved_bias(pending_, 1));
+  // From its first write on, this and `unmerge` run no Python code, so no signal can part the
+  // weights from the list of merged adapters.
+  void merge(std::optional<Saved>& saved) const {
+    const Tensor bias = moved_bias(pending_, 1);
+    if (saved && bias.defined()) {
+      saved->copy("bias");
+      saved->expect("bias", bias);
+    }
+    {
+      const py::gil_scoped_release release;
+      if (saved) {
+        saved->steps.push_back({pending_.size(), merging().apply_reversibly()});
+      } else {
+        merging().apply();
+      }
+      if (bias.defined()) bias_.copy_(bias);
+    }
     for (const Part& part : pending_) {
       if (part.norm.defined()) module_.attr("_caches")[norm_key(part.name)] = part.norm;
       module_.attr("merged_adapters").attr("append")(part.name);
     }
   }
 
-  void unmerge() const { apply(unmerging(), moved_bias(merged_, -1)); }
+  void unmerge(const std::optional<Saved>& saved) const {
+    std::vector<std::pair<Tensor, Tensor>> copies;
+    if (saved) {
+      copies = saved->targets();
+    } else if (const Tensor bias = moved_bias(merged_, -1); bias.defined()) {
+      copies.emplace_back(bias_, bias);
+    }
+    const py::gil_scoped_release release;
+    saved ? revert(saved->steps, weight_) : unmerging().apply();
+    for (const auto& [memory, values] : copies) memory.copy_(values);
+  }
+
+  // Whether the weight and the adapters are as these merges left them.
+  bool can_revert(const std::vector<Saved::Step>& steps) const {
+    const std::vector<LoraUpdate> updates = merges_of(steps, weight_);
+    for (size_t i = 0; i < steps.size(); ++i) {
+      if (updates[i].operands() != steps[i].remainder.operands) return false;
+    }
+    const py::gil_scoped_release release;
+    return checksum(weight_) == steps.back().remainder.merged;
+  }
+
+  // For when PEFT's own code is about to change the weight.
+  void replace_steps_with_a_copy(Saved& saved) const {
+    const Tensor weight = plain_parameter(base_of(module_), "weight");
+    const Tensor copy = weight.new_empty_strided(weight.sizes(), weight.strides()).copy_(weight);
+    revert(std::exchange(saved.steps, {}), copy.as_strided(weight_.sizes(), weight_.strides()));
+    saved.copies["weight"] = copy;
+  }
 
   bool offloaded() const { return offloaded_; }
 
@@ -271,10 +313,20 @@ class Fusable {
     return sum.defined() ? sum.to(bias_.scalar_type()) : sum;
   }
 
-  void apply(const LoraUpdate& update, const Tensor& bias) const {
-    const py::gil_scoped_release release;
-    update.apply();
-    if (bias.defined()) bias_.copy_(bias);
+  std::vector<LoraUpdate> merges_of(const std::vector<Saved::Step>& steps,
+                                    const Tensor& weight) const {
+    std::vector<LoraUpdate> updates;
+    size_t next = 0;
+    for (const Saved::Step& step : steps) {
+      LoraUpdate& update = updates.emplace_back(weight);
+      for (size_t i = 0; i < step.adapters; ++i) update.merge(merged_.at(next++).adapter);
+    }
+    return updates;
+  }
+
+  void revert(const std::vector<Saved::Step>& steps, const Tensor& weight) const {
+    const std::vector<LoraUpdate> updates = merges_of(steps, weight);
+    for (size_t i = steps.size(); i-- > 0;) updates[i].revert(steps[i].remainder);
   }
 
   py::handle module_;
@@ -311,31 +363,63 @@ py::dict base_parameters(const py::handle& module) {
   return parameters;
 }
 
-void check_can_save(const PeftLayer& layer) {
-  if (has_saved(layer.module)) return;
+// What the layer has saved, unless the weights or adapters that it is for have changed since.
+std::optional<Saved> current_saved(const PeftLayer& layer, const std::optional<Fusable>& fusable) {
+  const py::object base = base_of(layer.module);
+  std::optional<Saved> saved = Saved::from(layer.module, base);
+  if (!saved || saved->steps.empty()) return saved;
+  const bool holds =
+      fusable ? fusable->can_revert(saved->steps) : truthy(base.attr("weight").attr("is_meta"));
+  return holds ? saved : std::nullopt;
+}
+
+std::optional<Saved> current_saved(const PeftLayer& layer) {
+  return current_saved(layer, Fusable::of(layer, {}));
+}
+
+bool shares_with_other_adapters(const PeftLayer& layer) {
   const bool stacked = layer.name.ends_with(".base_layer") ||
-                       !py::object(layer.module.attr("base_layer")).is(base_of(layer.module));
-  if (stacked && targeted_parameter(layer.module).is_none()) {
+                       !child(layer.module, "base_layer").is(base_of(layer.module));
+  return stacked && targeted_parameter(layer.module).is_none();
+}
+
+// Describes a base parameter that is no plain tensor of floats, if there is one.
+std::string quantised_parameter(const py::handle& module) {
+  for (const auto& [name, parameter] : base_parameters(module)) {
+    const bool plain =
+        THPVariable_CheckExact(parameter.ptr()) || py::hasattr(parameter, "placements");
+    if (plain && is_kernel_dtype(THPVariable_Unpack(parameter.ptr()).scalar_type())) continue;
+    return name.cast<std::string>() + " is a " + Py_TYPE(parameter.ptr())->tp_name + " of " +
+           py::str(parameter.attr("dtype")).cast<std::string>();
+  }
+  return "";
+}
+
+void check_can_save(const PeftLayer& layer) {
+  if (shares_with_other_adapters(layer)) {
     refuse(PyExc_ValueError, layer,
            "needs its weight to itself for exact=True, but another kind of adapter merges into it");
   }
-  if (is_merged(layer.module)) {
+  if (is_merged(layer.module) && !current_saved(layer)) {
     refuse(PyExc_ValueError, layer,
            "needs to be unmerged for exact=True, but holds a merge that was not exact");
   }
-  for (const auto& [name, parameter] : base_parameters(layer.module)) {
-    const bool plain =
-        THPVariable_CheckExact(parameter.ptr()) || py::hasattr(parameter, "placements");
-    if (plain && truthy(parameter.attr("is_floating_point")())) continue;
+  if (const std::string found = quantised_parameter(layer.module); !found.empty()) {
     refuse(PyExc_NotImplementedError, layer,
-           "needs unquantised parameters for exact=True, but its " + name.cast<std::string>() +
-               " is a " + Py_TYPE(parameter.ptr())->tp_name + " of " +
-               py::str(parameter.attr("dtype")).cast<std::string>());
+           "needs unquantised parameters for exact=True, but its " + found);
   }
 }
 
+// What a merge is to add to, if it is to be reversible. One that follows a reversible merge is too.
+std::optional<Saved> saved_so_far(const PeftLayer& layer, Exact exact, bool is_fused) {
+  if (is_merged(layer.module)) return current_saved(layer);
+  if (exact == false || layer.enclosed || shares_with_other_adapters(layer)) return std::nullopt;
+  if (!is_fused && !quantised_parameter(layer.module).empty()) return std::nullopt;
+  return Saved(base_of(layer.module));
+}
+
 // What can be refused without arithmetic.
-void check_structure(const PeftLayer& layer, const Names& pending, bool exact) {
+void check_structure(const PeftLayer& layer, const Names& pending, Exact exact) {
   const py::handle module = layer.module;
   if (!layer.tied_to.empty()) {
     refuse(PyExc_ValueError, layer,
@@ -363,7 +447,7 @@ void check_structure(const PeftLayer& layer, const Names& pending, bool exact) {
       refuse(PyExc_RuntimeError, layer, "needs a bias to merge lora_bias=True into, and has none");
     }
   }
-  if (exact && !layer.enclosed) check_can_save(layer);
+  if (exact == true && !layer.enclosed) check_can_save(layer);
 }
 
 void check_finite(const PeftLayer& layer, const Names& pending,
@@ -383,27 +467,52 @@ void check_finite(const PeftLayer& layer, const Names& pending,
              py::repr(py::cast(pending)).cast<std::string>() + " gives NaNs or infinities");
 }
 
-void forget_saved(const py::handle& module) {
-  module.attr("_caches").attr("pop")(kSaved, py::none());
-  Patch::sweep(module, "unmerge");
-}
-
 // The patch outlives the scope, because PEFT unmerges by itself too, as when adapters are disabled.
-void keep_saved(const py::handle& module, const py::object& copies) {
-  module.attr("_caches")[kSaved] = copies;
-  const auto restore = [](const Patch::Call& call) {
-    unmerge_layer({call.self}, call.own);
+void keep_saved(const PeftLayer& layer, const Saved& saved) {
+  saved.store(layer.module);
+  const auto restore = [name = layer.name](const Patch::Call& call) -> py::object {
+    if (!is_merged(call.self)) {
+      forget_saved(call.self);
+      return call.outer();
+    }
+    unmerge_layer({call.self, name}, std::nullopt, call.own);
     return py::none();
   };
-  Patch::install(module, "unmerge", restore, has_saved);
+  Patch::install(layer.module, "unmerge", restore, Saved::is_in);
 }
 
-py::dict copy_base_parameters(const py::handle& module) {
-  py::dict copies;
-  for (const auto& [name, parameter] : base_parameters(module)) {
-    copies[name] = parameter.attr("data").attr("clone")();
+// With the layer that a MultiheadAttention encloses.
+void mark_unmerged(const py::handle& module) {
+  for (const std::string& name : merged_names(module)) {
+    module.attr("_caches").attr("pop")(norm_key(name), py::none());
   }
-  return copies;
+  module.attr("merged_adapters").attr("clear")();
+  const py::object enclosed = child(module, "base_layer").attr("_modules").attr("get")("out_proj");
+  if (!enclosed.is_none() && enclosed.attr("__dict__").contains("merged_adapters"))
+    mark_unmerged(enclosed);
+}
+
+// PEFT's code can stop half way, by an error or a signal. The layer is then left unmerged.
+void merge_by_peft(const PeftLayer& layer, Saved saved, const std::function<void()>& merge) {
+  const py::handle module = layer.module;
+  if (!saved.steps.empty()) Fusable::of(layer, {}).value().replace_steps_with_a_copy(saved);
+  for (const auto& [name, parameter] : base_parameters(module)) {
+    if (truthy(parameter.attr("is_meta"))) return merge();
+    saved.copy(name.cast<std::string>());
+  }
+  // To find a DoRA norm, PEFT unmerges the earlier adapters, which must not use the copies up.
+  forget_saved(module);
+  try {
+    merge();
+    if (!is_merged(module)) return;
+    Saved sealed = saved;
+    sealed.seal();
+    keep_saved(layer, sealed);
+  } catch (...) {
+    saved.restore();
+    mark_unmerged(module);
+    throw;
+  }
 }
 
 }  // namespace
@@ -437,49 +546,70 @@ void merge_layer(const PeftLayer& layer, const MergeRequest& request, const py::
   }
 
   if (!fusable || fusable->offloaded()) onload(module, pending);
-  // Copies are stale if something has unmerged the layer behind its `unmerge`.
-  if (has_saved(module) && !is_merged(module)) forget_saved(module);
-  if (request.exact && !layer.enclosed && !has_saved(module)) {
-    keep_saved(module, copy_base_parameters(module));
+  std::optional<Saved> saved = saved_so_far(layer, request.exact, fusable.has_value());
+  const auto by_peft = [&] { own(request.safe, request.adapter_names); };
+  if (saved && (!fusable || saved->copies.contains("weight"))) {
+    return merge_by_peft(layer, std::move(*saved), by_peft);
   }
-  try {
-    if (fusable) return fusable->merge();
-    // To find a DoRA norm, PEFT unmerges the earlier adapters, which uses the copies up.
-    const py::object saved = module.attr("_caches").attr("get")(kSaved);
-    own(request.safe, request.adapter_names);
-    if (!saved.is_none() && !has_saved(module)) keep_saved(module, saved);
-  } catch (...) {
-    if (!is_merged(module)) forget_saved(module);
-    throw;
-  }
+  if (fusable) fusable->merge(saved);
+  forget_saved(module);
+  if (!fusable) by_peft();
+  if (saved) keep_saved(layer, *saved);
+}
+
+void forget_saved(const py::handle& module) {
+  Saved::forget(module);
+  Patch::sweep(module, "unmerge");
 }
 
 void check_exact_unmerge(const PeftLayer& layer) {
-  if (layer.enclosed || !is_merged(layer.module) || has_saved(layer.module)) return;
+  if (layer.enclosed || !is_merged(layer.module) || current_saved(layer)) return;
   raise(PyExc_ValueError,
-        "patch_lora_unmerge: exact=True needs layers merged with exact=True, but '" + layer.name +
-            "' was merged without");
+        "patch_lora_unmerge: exact=True needs layers as an exact merge left them, but '" +
+            layer.name +
+            (Saved::is_in(layer.module) ? "' or its adapters have changed since"
+                                        : "' was merged without"));
 }
 
-void unmerge_layer(const PeftLayer& layer, const py::object& own) {
+void unmerge_layer(const PeftLayer& layer, Exact exact, const py::object& own) {
   const py::handle module = layer.module;
-  const Names merged = merged_names(module);
-  const py::object caches = module.attr("_caches"), saved = caches.attr("get")(kSaved);
-  std::optional<Fusable> fusable;
-  if (is_of_class(module, "unmerge", own)) fusable = Fusable::of(layer, {});
-  if (!fusable || fusable->offloaded()) onload(module, merged);
-  if (fusable) {
-    if (saved.is_none()) fusable->unmerge();
-    for (const std::string& name : merged) caches.attr("pop")(norm_key(name), py::none());
-    module.attr("merged_adapters").attr("clear")();
-  } else {
-    own();
+  const std::optional<Fusable> fusable = Fusable::of(layer, {});
+  const bool is_fused = fusable && is_of_class(module, "unmerge", own);
+  std::optional<Saved> saved;
+  if (exact != false && Saved::is_in(module)) {
+    saved = current_saved(layer, fusable);
+    if (!saved &&
+        PyErr_WarnEx(
+            PyExc_UserWarning,
+            "patch_lora_unmerge: a weight or an adapter was changed while it was merged, so the "
+            "adapter as it is now is subtracted, and the old weight is not restored",
+            1) != 0) {
+      throw py::error_already_set();
+    }
   }
-  if (saved.is_none()) return;
-  const py::dict parameters = base_parameters(module);
-  for (const auto& [name, copy] : py::dict(saved))
-    parameters[name].attr("data").attr("copy_")(copy);
-  forget_saved(module);
+  if (!is_fused || fusable->offloaded()) onload(module, merged_names(module));
+  const auto finish = [&] {
+    mark_unmerged(module);
+    forget_saved(module);
+  };
+  if (is_fused) {
+    fusable->unmerge(saved);
+    return finish();
+  }
+  if (!saved) {
+    own();
+    return forget_saved(module);
+  }
+  if (fusable && !saved->steps.empty()) fusable->replace_steps_with_a_copy(*saved);
+  try {
+    own();
+    saved->restore();
+  } catch (...) {
+    saved->restore();
+    finish();
+    throw;
+  }
+  finish();
 }
 
 }  // namespace assay::python

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <optional>
 #include <string>
 
 #include "assay/python/bindings.h"
@@ -16,10 +17,13 @@ struct PeftLayer {
   bool enclosed = false;  // In a MultiheadAttention, whose merge calls this layer's.
 };
 
+// True restores every bit or raises, and false subtracts. Nothing restores wherever it can.
+using Exact = std::optional<bool>;
+
 struct MergeRequest {
   py::object adapter_names;
   bool safe = false;
-  bool exact = false;
+  Exact exact;
 };
 
 // Raises what `merge_layer` would, as far as that is known beforehand, and changes nothing.
@@ -28,7 +32,10 @@ void merge_layer(const PeftLayer& layer, const MergeRequest& request, const py::
 
 // Raises unless unmerging the layer would restore every bit.
 void check_exact_unmerge(const PeftLayer& layer);
-void unmerge_layer(const PeftLayer& layer, const py::object& own);
+void unmerge_layer(const PeftLayer& layer, Exact exact, const py::object& own);
+
+// Frees what an exact unmerge would need.
+void forget_saved(const py::handle& module);
 
 bool is_merged(const py::handle& module);
 

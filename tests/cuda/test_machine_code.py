@@ -24,11 +24,15 @@ SOURCES = Path(__file__).parents[2] / "impl"
 READS_LITTLE = {
     "grads::add_sums": "it reads one number for each block of sum_pieces",
     "logits::merge_slices": "it reads one summary for each slice of a row",
+    "lora::count_lost": "it reads one bit an element",
+    "lora::move_lost": "it moves the few scattered elements that a merge loses",
     "stats::merge_parts": "it reads one summary for each block or rank",
 }
 WRITES_LITTLE = READS_LITTLE | {
     "grads::sum_pieces": "it writes one number a block",
     "logits::summarise_slices": "it writes a few numbers a row",
+    "lora::find_lost": "it writes one bit an element",
+    "lora::hash_rows": "it writes one number a row",
     "stats::summarize_tiles": "it writes one summary a block",
 }
 IN_PLACE = {"grads::scale_pieces", "lora::merge_tiles"}

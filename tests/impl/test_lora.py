@@ -9,10 +9,10 @@ import weakref
 import pytest
 import torch
 from accelerate.hooks import attach_align_device_hook
+from lora_models import DORA, LAYERS, adapted, assert_same, attributes, merged, state
 from peft import LoHaConfig, LoraConfig, get_peft_model
 from torch import nn
 from torch.testing import assert_close
-from transformers.pytorch_utils import Conv1D
 
 from torch_assay import patch_lora_merge, patch_lora_unmerge
 
@@ -20,48 +20,6 @@ merge_ = torch.ops.assay.lora_merge_
 pytestmark = pytest.mark.filterwarnings(
     "ignore:fan_in_fan_out", "ignore:Already", "ignore:All adapters"
 )
-
-DORA = {"use_dora": True}
-LAYERS = {
-    "Linear": (lambda: nn.Linear(9, 7), lambda: torch.randn(4, 9)),
-    "Conv1D": (lambda: Conv1D(7, 9), lambda: torch.randn(4, 9)),
-    "Embedding": (lambda: nn.Embedding(9, 7), lambda: torch.arange(9)),
-    "Conv2d": (lambda: nn.Conv2d(3, 5, 2), lambda: torch.randn(2, 3, 4, 4)),
-    "channels last": (
-        lambda: nn.Conv2d(3, 5, 2).to(memory_format=torch.channels_last),
-        lambda: torch.randn(2, 3, 4, 4),
-    ),
-}
-
-
-def adapted(*layers, configs=({},)):
-    torch.manual_seed(0)
-    layers = layers or (nn.Linear(9, 7), nn.Linear(7, 5))
-    targets = [str(i) for i in range(len(layers))]
-    first, *others = (LoraConfig(r=2, target_modules=targets, **config) for config in configs)
-    model = get_peft_model(nn.Sequential(*layers), first, "a0")
-    for i, config in enumerate(others, 1):
-        model.add_adapter(f"a{i}", config)
-    model.base_model.set_adapter(list(model.peft_config))
-    for name, parameter in model.named_parameters():
-        parameter.data.normal_(1 if "magnitude" in name else 0, 0.2)
-    return model.eval()
-
-
-def state(model):
-    return {name: tensor.clone() for name, tensor in model.state_dict().items()}
-
-
-def attributes(model):
-    return [(set(vars(m)), set(getattr(m, "_caches", ()))) for m in model.modules()]
-
-
-def merged(model):
-    return [layer.merged for layer in model.base_model.model]
-
-
-def assert_same(model, before):
-    assert_close(state(model), before, rtol=0, atol=0, equal_nan=True)
 
 
 @pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.bfloat16, torch.float16])
@@ -196,7 +154,7 @@ def test_exact_is_refused_after_a_merge_that_was_not():
     model = adapted(configs=({}, {}))
     with patch_lora_merge(model, ["base_model.model.0"], exact=True):
         model.merge_adapter(["a0"])
-    with patch_lora_merge(model, ["base_model.model.1"]):
+    with patch_lora_merge(model, ["base_model.model.1"], exact=False):
         model.merge_adapter(["a0"])
     before = state(model)
     with patch_lora_merge(model, exact=True), pytest.raises(ValueError, match="not exact"):
@@ -276,6 +234,7 @@ def test_scopes_may_end_in_any_order():
     model.merge_adapter()
     second.__exit__(None, None, None)
     assert merged(model) == [False, True]
+    model.unmerge_adapter()
     assert attributes(model) == names
 
 
@@ -309,9 +268,9 @@ def test_a_misspelt_argument_is_refused():
 
 def test_signatures_are_the_originals_and_a_keyword():
     assert (
-        str(inspect.signature(patch_lora_merge)) == "(model, parameter_group=None, *, exact=False)"
+        str(inspect.signature(patch_lora_merge)) == "(model, parameter_group=None, *, exact=None)"
     )
-    assert str(inspect.signature(patch_lora_unmerge)) == "(model, *, exact=False)"
+    assert str(inspect.signature(patch_lora_unmerge)) == "(model, *, exact=None)"
 
 
 @pytest.mark.gpu

@@ -136,6 +136,10 @@ T atomicAdd(T* address, std::type_identity_t<T> value) {
   return std::exchange(*address, *address + value);
 }
 
+inline unsigned atomicOr(unsigned* address, unsigned bits) {
+  return std::exchange(*address, *address | bits);
+}
+
 template <class T>
 T __ldg(const T* address) {
   return *address;
@@ -156,5 +160,7 @@ void __stwb(T* address, T value) {
 inline unsigned __funnelshift_r(unsigned low, unsigned high, unsigned shift) {
   return static_cast<unsigned>((uint64_t{high} << 32 | low) >> (shift % 32));
 }
+
+inline int __popc(unsigned bits) { return std::popcount(bits); }
 
 inline float __uint_as_float(unsigned bits) { return std::bit_cast<float>(bits); }

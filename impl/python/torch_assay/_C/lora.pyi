@@ -7,8 +7,8 @@ from torch import nn
 _Module = TypeVar("_Module", bound=nn.Module)
 
 def patch_lora_merge(
-    model: _Module, parameter_group: Iterable[str] | None = None, *, exact: bool = False
+    model: _Module, parameter_group: Iterable[str] | None = None, *, exact: bool | None = None
 ) -> _GeneratorContextManager[_Module]: ...
 def patch_lora_unmerge(
-    model: _Module, *, exact: bool = False
+    model: _Module, *, exact: bool | None = None
 ) -> _GeneratorContextManager[_Module]: ...
