@@ -67,7 +67,7 @@ __global__ void __launch_bounds__(kRowThreads) count_lost(const Lost lost) {
 // The warp loads 32 words of the mask at once. Then it takes each in turn, with a lane for each
 // bit, so that it touches neighbouring elements and neighbouring values.
 template <typename Bits, bool kBack>
-__global__ void __launch_bounds__(kRowThreads) move_lost(const Lost lost) {
+__global__ void __launch_bounds__(kRowThreads, 4) move_lost(const Lost lost) {
   const int64_t words = words_of(lost), columns = lost.weight.length / sizeof(Bits);
   auto* __restrict__ values = static_cast<Bits*>(lost.values);
   for_own_rows(lost.weight.rows, [&](int64_t row) {

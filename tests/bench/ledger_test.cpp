@@ -84,8 +84,9 @@ TEST(Ledger, ACandidateFarBelowTheFloorFailsAndHasNoTime) {
                      {"grouped", Json::array()},
                      {"tasks", tasks}});
     ledger.heard(0, {{"event", "check"}, {"check", Check{mine, kPass}}, {"bits", ""}});
-    ledger.heard(
-        0, {{"event", "measurement"}, {"measurement", Measurement{mine, {seconds}, {1, 3, 5}}}});
+    ledger.heard(0, {{"event", "measurement"},
+                     {"measurement",
+                      Measurement{.row = mine, .seconds = {seconds}, .floor_rounds = {1, 3, 5}}}});
     Report report;
     ledger.add_to(report);
     EXPECT_EQ(report.checks.at(0).status, status);
