@@ -1,5 +1,6 @@
 // Merges that can be undone to the bit. remainder.h describes the mask and the hashes.
 #include <ATen/ATen.h>
+#include <ATen/core/grad_mode.h>
 
 #include <bit>
 #include <span>
