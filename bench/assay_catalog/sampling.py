@@ -7,6 +7,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -212,7 +213,7 @@ def _argument_cases() -> Iterator[Case]:
     for topp in (1, 1.5):
         yield _forward(f"topp {topp}", F32, _flat((3, 97), total=0.5), topp=topp)
     unchecked = _literal([[2, -1, math.inf]])
-    for topp in (0, -1, math.nan):
+    for topp in (0, -1):
         yield _forward(f"topp {topp}", F32, unchecked, topp=topp, filter_value=-math.inf)
     for min_topk in (0, 2, 60, 97, 1000, -1, -90, -1000, None):
         yield _forward(f"min_topk {min_topk}", F32, rows, topp=0.05, min_topk=min_topk)
@@ -298,6 +299,9 @@ def _fault_cases() -> Iterator[Case]:
     yield fault(_forward("one dimension", F32, _flat((33,))), needs_rows)
     yield fault(_forward("no dimensions", F32, _literal(0.5)), needs_rows)
 
+    no_number = _forward("topp nan", F32, _flat((2, 40)), topp=math.nan)
+    unfiltered = "the original filters nothing if topp is NaN"
+    yield fault(no_number, unfiltered, raises=ValueError, promise="refusing a NaN topp")
     for value in (-math.inf, math.inf, math.nan, -1):
         case = _forward(f"filter_value {value}", F32, _flat((2, 40)), topp=0.5, filter_value=value)
         yield fault(case, "the original returns no distribution", raises=ValueError)
@@ -424,6 +428,18 @@ def _pad_cases() -> Iterator[Case]:
     yield replace(case("rows that are tuples", [(1, 2), (3,)], 0), raises=TypeError)
     yield replace(case("a row with no length", [[1], 2], 0), raises=TypeError)
     yield replace(case("to 4.0", ragged, 0, pad_to=4.0), raises=TypeError)
+    yield replace(
+        case("a generator", ragged, 0),
+        drive=lambda utility, seqs, pad: utility((seq for seq in seqs), pad),
+        exact=returns([[1, 2, 3], [0, 0, 0], [4, 0, 0]]),
+        divergence=Divergence("the original uses up a generator, and returns no rows"),
+    )
+    yield replace(
+        case("rows that are arrays", [[1, 2]], 9),
+        drive=lambda utility, seqs, pad: utility(np.array(seqs), pad, pad_to=3)[0].tolist(),
+        raises=TypeError,
+        divergence=Divergence("the original adds the padding to an array's elements"),
+    )
     yield replace(
         case("center", ragged, 0, "center"),
         raises=ValueError,

@@ -149,6 +149,11 @@ def _weighted(context: Context) -> tuple[Tensor, Tensor]:
     return context.normal([3, 50], mean=2), context.uniform([3, 50])
 
 
+def _negative_on_rank_0(context: Context) -> tuple[Tensor, Tensor]:
+    values = context.normal([3])
+    return values, values.new_tensor([1, 2 * context.rank - 0.5, 1])
+
+
 def _masked_cases(make: MakeCase) -> Iterator[Case]:
     """The cases that `whiten` and `get_global_statistics` share."""
     for dtype in FLOATS:
@@ -177,6 +182,16 @@ def _masked_cases(make: MakeCase) -> Iterator[Case]:
             make("near 1e6", F32, _all_counted(_near_a_million), divergence=_ROUNDS_MEAN),
         ]
     )
+    negative = make(
+        "a negative weight",
+        F32,
+        _negative_on_rank_0,
+        raises=ValueError,
+        divergence=Divergence("the original counts negative weights"),
+        promise="refusing a negative weight",
+        devices=["cpu"],
+    )
+    yield from (negative, _on_ranks(replace(negative, golden=False), SEVERAL))
     for padding in (math.nan, -math.inf):
         sample = _padded((3, 41), padding=padding)
         yield make(f"{padding} under the mask", F32, sample, divergence=_SUMS_MASKED)

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "assay/logits/sharded.h"
+#include "assay/operator/storage.h"
 
 namespace assay::python {
 namespace {
@@ -50,6 +51,7 @@ py::tuple dtensor_stats(const py::object& logits, const py::object& labels, doub
     const auto given = labels.attr("shape").cast<std::vector<int64_t>>();
     TORCH_CHECK(given == shape, "needs labels of shape ", at::IntArrayRef(shape),
                 " for these sharded logits, got ", at::IntArrayRef(given));
+    check_storage("token_stats of sharded logits", "labels", labels.cast<at::Tensor>());
     const py::object spread =
         py::isinstance(labels, dtensor) ? labels : dtensor.attr("from_local")(labels, mesh, whole);
     local_labels = spread.attr("redistribute")(mesh, of_rows).attr("to_local")().cast<at::Tensor>();

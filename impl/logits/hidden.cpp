@@ -13,6 +13,7 @@
 #include "assay/logits/request.h"
 #include "assay/operator/accelerator.h"
 #include "assay/operator/dispatch.h"
+#include "assay/operator/storage.h"
 
 namespace assay::logits {
 namespace {
@@ -24,6 +25,14 @@ using MaybeTensor = std::optional<Tensor>;
 using Three = std::tuple<Tensor, Tensor, Tensor>;
 
 constexpr const char* kName = "token_stats_from_hidden";
+
+void check_storages(const Tensor& hidden, const Tensor& weight, const MaybeTensor& bias,
+                    const Tensor& labels) {
+  check_storage(kName, "hidden states", hidden);
+  check_storage(kName, "a weight", weight);
+  check_storage(kName, "a bias", bias.value_or(Tensor()));
+  check_storage(kName, "labels", labels);
+}
 
 // The logits of all rows, some columns at a time. Parts of the vocabulary, and not of the rows, so
 // that the weight is read once and each part of its gradient is finished at once.
@@ -72,6 +81,7 @@ Three allocate_outputs(const Tensor& hidden, const Tensor& /*weight*/, const May
 Three run_forward(const Tensor& hidden, const Tensor& weight, const MaybeTensor& bias,
                   const Tensor& labels, at::ScalarType dtype, double scale,
                   std::optional<int64_t> ignore_index) {
+  check_storages(hidden, weight, bias, labels);
   const Request request{{}, labels, dtype, scale, ignore_index, true};
   check_labels(kName, request, weight.size(0));
   const RowsInParts rows(request, weight.size(0));
@@ -122,6 +132,7 @@ Three run_backward(const Tensor& hidden, const Tensor& weight, const MaybeTensor
                    const Tensor& labels, const Tensor& summaries, const MaybeTensor& grad_logprobs,
                    const MaybeTensor& grad_entropy, at::ScalarType dtype, double scale,
                    std::optional<int64_t> ignore_index, std::array<bool, 3> wanted) {
+  check_storages(hidden, weight, bias, labels);
   auto [grad_hidden, grad_weight, grad_bias] =
       allocate_gradients(hidden, weight, bias, labels, summaries, grad_logprobs, grad_entropy,
                          dtype, scale, ignore_index, wanted);
@@ -221,6 +232,7 @@ std::tuple<at::Tensor, at::Tensor> token_stats_from_hidden(
   TORCH_CHECK(hidden.dim() > 0 && weight.dim() == 2 && weight.sym_size(0) > 0, kName,
               ": needs hidden states and a weight of shape [vocabulary, width], got ",
               hidden.sym_sizes(), " and ", weight.sym_sizes());
+  check_storages(hidden, weight, bias, labels);
   const Tensor states = under_autocast(hidden), matrix = under_autocast(weight);
   const MaybeTensor offsets =
       bias && bias->defined() ? MaybeTensor(under_autocast(*bias)) : std::nullopt;

@@ -5,6 +5,7 @@
 #include <torch/library.h>
 
 #include "assay/logits/request.h"
+#include "assay/operator/storage.h"
 
 namespace assay {
 namespace {
@@ -44,6 +45,7 @@ Tensor get_category_distribution_entropy(c10::SymInt bsz, const Tensor& logits,
   TORCH_CHECK(logits.scalar_type() != at::kBool, kName, ": needs numbers as logits, got Bool");
   TORCH_SYM_CHECK(logits.sym_numel().sym_gt(0), kName, ": needs at least one logit, got shape ",
                   logits.sym_sizes());
+  check_storage(kName, "logits", logits);
   // Unlike log_softmax, Categorical takes integers.
   const bool integers = at::isIntegralType(logits.scalar_type(), /*includeBool=*/false);
   Request request = request_for(

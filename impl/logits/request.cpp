@@ -4,6 +4,7 @@
 
 #include <vector>
 
+#include "assay/operator/storage.h"
 #include "assay/operator/tensors.h"
 
 namespace assay::logits {
@@ -14,6 +15,7 @@ using at::Tensor;
 void check_integers(const char* name, const Tensor& labels) {
   TORCH_CHECK(labels.scalar_type() == at::kLong || labels.scalar_type() == at::kInt, name,
               ": needs labels in int64 or int32, got ", labels.scalar_type());
+  check_storage(name, "labels", labels);
 }
 
 // The view of the logits that has a row for each label, by the rules of gather.
@@ -50,6 +52,7 @@ Request request_for(const char* name, const Tensor& logits, std::optional<at::Sc
                               logits.scalar_type());
   TORCH_CHECK_NOT_IMPLEMENTED(logits.layout() == at::kStrided, name, ": needs dense logits, got ",
                               logits.layout());
+  check_storage(name, "logits", logits);
   const at::ScalarType result =
       dtype.value_or(autocast_widens(logits) ? at::kFloat : logits.scalar_type());
   TORCH_CHECK_TYPE(is_kernel_dtype(result), name,

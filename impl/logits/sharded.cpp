@@ -37,12 +37,14 @@ struct ShardedStats : torch::autograd::Function<ShardedStats> {
     logits::refuse_second_derivative(kName);
     const variable_list saved = context->get_saved_variables();
     auto& data = context->saved_data;
-    const Request request = Request::from(data["settings"], Tensor(), saved[1]);
+    Request request = Request::from(data["settings"], saved[0], saved[1]);
+    const logits::Stats seeds{grads.size() > 1 ? grads[1] : Tensor(), grads[0]};
+    logits::check_backward(request, seeds);
+    request.inplace_backward = request.inplace_backward && logits::may_overwrite(saved[0]);
     if (request.inplace_backward && data["owner"].toTensor().defined()) {
       data["owner"].toTensor().unsafeGetTensorImpl()->bump_version();
     }
     const RowsInParts rows(request, data["vocabulary"].toInt());
-    const logits::Stats seeds{grads.size() > 1 ? grads[1] : Tensor(), grads[0]};
     return {rows.differentiate(saved[0], data["first"].toInt(), seeds, saved[2]), Tensor(),
             Tensor()};
   }

@@ -15,6 +15,7 @@
 #include "assay/operator/accelerator.h"
 #include "assay/operator/chunks.h"
 #include "assay/operator/dispatch.h"
+#include "assay/operator/storage.h"
 #include "assay/operator/tensors.h"
 
 namespace assay::logits {
@@ -63,7 +64,10 @@ Tensor per_row(const MaybeTensor& values, const Tensor& logits, at::ScalarType d
                   values->sizes() == logits.sizes().slice(0, logits.dim() - 1),
               "_softmax_stats: needs a value for each row of ", logits.sizes(), " on ",
               logits.device(), ", got ", values->sizes(), " on ", values->device());
-  return values->to(dtype).contiguous();
+  check_storage("_softmax_stats", "each row's values", *values);
+  // The dispatcher spells out these two lazy kinds of tensor, but not every call comes through it.
+  if (values->_is_zerotensor()) return at::zeros(values->sizes(), logits.options().dtype(dtype));
+  return values->resolve_neg().to(dtype).contiguous();
 }
 
 // The kernels accumulate narrower logits in float32, which is not enough for a float64 result.
@@ -108,6 +112,7 @@ Outputs allocate_outputs(const Tensor& logits, const MaybeTensor& labels, at::Sc
 Outputs run_forward(const Tensor& logits, const MaybeTensor& labels, at::ScalarType dtype,
                     double scale, std::optional<int64_t> ignore_index, bool with_entropy,
                     bool refuse_nan, bool inplace_backward) {
+  check_storage("_softmax_stats", "logits", logits);
   const c10::DeviceGuard device(logits.device());
   Outputs outputs = allocate_outputs(logits, labels, dtype, scale, ignore_index, with_entropy,
                                      refuse_nan, inplace_backward);
@@ -140,7 +145,7 @@ Tensor allocate_gradient(const Tensor& logits, const MaybeTensor& /*labels*/,
 
 Tensor write_gradient(Request request, const Stats& seeds, const Tensor& summaries,
                       Tensor grad_logits) {
-  const Tensor logits = request.logits;
+  const Tensor logits = request.logits = request.logits.resolve_neg();
   const at::ScalarType dtype = request.dtype;
   if (logits.numel() == 0) return grad_logits;
 
@@ -202,12 +207,13 @@ struct SoftmaxStats : torch::autograd::Function<SoftmaxStats> {
     const variable_list saved = context->get_saved_variables();
     const Request request = Request::from(context->saved_data["settings"], saved[0],
                                           grads.logprobs.defined() ? saved[1] : Tensor());
+    check_backward(request, grads);
     // Gradients are recorded here only under create_graph=True.
     if (at::GradMode::is_enabled() && request.logits.sym_size(-1) > 0) {
       return {backward_composite(request, grads), Tensor()};
     }
     // A compiler plans its own memory, and its tensors have none to write.
-    if (request.inplace_backward &&
+    if (request.inplace_backward && may_overwrite(request.logits) &&
         !at::areAnyOptionalTensorSubclassLike(
             {request.logits, if_defined(grads.logprobs), if_defined(grads.entropy)})) {
       return {differentiate(request, grads, saved[2]), Tensor()};
@@ -242,13 +248,27 @@ Stats softmax_stats(const Request& request) {
 }
 
 Tensor summarize(const Request& request) {
-  return std::get<2>(run_forward(request.logits, std::nullopt, request.dtype, request.scale,
-                                 std::nullopt, request.with_entropy, false, false));
+  return std::get<2>(run_forward(request.logits.resolve_neg(), std::nullopt, request.dtype,
+                                 request.scale, std::nullopt, request.with_entropy, false, false));
+}
+
+void check_backward(const Request& request, const Stats& grads) {
+  constexpr const char* kName = "the backward pass of log-probs or entropy";
+  check_storage(kName, "logits", request.logits);
+  check_storage(kName, "labels", request.labels);
+  check_storage(kName, "an upstream gradient", grads.logprobs);
+  check_storage(kName, "an upstream gradient", grads.entropy);
+}
+
+bool may_overwrite(const Tensor& logits) {
+  return is_in_memory(logits) && !logits.is_neg() && logits.is_contiguous() &&
+         logits.nbytes() == logits.storage().nbytes();
 }
 
 Tensor differentiate(const Request& request, const Stats& grads, const Tensor& summaries) {
+  check_backward(request, grads);
   const c10::DeviceGuard device(request.logits.device());
-  if (!request.inplace_backward || !request.logits.is_contiguous()) {
+  if (!request.inplace_backward) {
     return write_gradient(request, grads, summaries, output_like(request.logits));
   }
   Tensor logits = request.logits.detach();

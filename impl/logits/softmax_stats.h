@@ -51,7 +51,15 @@ struct Stats {
 // Goes through the dispatcher, so that autograd and torch.compile see one operator.
 Stats softmax_stats(const Request& request);
 
+// Throws if a tensor that a backward pass reads has been freed.
+void check_backward(const Request& request, const Stats& grads);
+
+// Whether a user's logits can take their own gradient. They must be all of their storage: its other
+// parts share their version counter, so autograd would take those for overwritten too.
+bool may_overwrite(const at::Tensor& logits);
+
 // The two passes on real tensors, with no autograd. A summary is a RowSummary, as three columns.
+// With `inplace_backward` the logits must be contiguous, and are overwritten.
 at::Tensor summarize(const Request& request);
 at::Tensor differentiate(const Request& request, const Stats& grads, const at::Tensor& summaries);
 

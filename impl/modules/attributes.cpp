@@ -5,11 +5,19 @@
 namespace assay::python {
 namespace {
 
+// A program that has loaded mmcv may have registered wrappers of its own there.
+bool is_registered_wrapper(const py::object& value) {
+  const py::handle mmcv = PyDict_GetItemString(PyImport_GetModuleDict(), "mmcv.parallel");
+  return mmcv && py::hasattr(mmcv, "is_module_wrapper") &&
+         truthy(mmcv.attr("is_module_wrapper")(value));
+}
+
 // FSDP2 is not here because it wraps nothing: it changes the module's class.
 py::object unwrapped(const py::object& value) {
   const bool wraps = is_instance_of(value, "torch.nn.parallel", "DistributedDataParallel") ||
                      is_instance_of(value, "torch.nn.parallel", "DataParallel") ||
-                     is_instance_of(value, "torch.distributed.fsdp", "FullyShardedDataParallel");
+                     is_instance_of(value, "torch.distributed.fsdp", "FullyShardedDataParallel") ||
+                     is_registered_wrapper(value);
   return wraps ? py::object(value.attr("module")) : value;
 }
 

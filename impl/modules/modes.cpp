@@ -1,4 +1,5 @@
 // Context managers that switch a module's gradient flags or its training mode.
+#include <tuple>
 #include <unordered_set>
 
 #include "assay/modules/bindings.h"
@@ -15,17 +16,21 @@ using States = std::vector<std::pair<py::object, py::object>>;
 // garbage collector can see, and exists only while a block is open.
 constexpr const char* kEntries = "_entries";
 
-void push_entry(const py::object& self, const py::object& prev, const States& states) {
+void push_entry(const py::object& self, const py::object& prev, const States& states,
+                const py::dict& by_name = {}) {
   if (!py::hasattr(self, kEntries)) self.attr(kEntries) = py::list();
-  self.attr(kEntries).attr("append")(py::make_tuple(prev, states));
+  self.attr(kEntries).attr("append")(py::make_tuple(prev, states, by_name));
   self.attr("prev") = prev;
 }
 
-// The innermost block's `prev` and states. Outside any block there are no states.
-std::pair<py::object, States> pop_entry(const py::object& self) {
-  if (!py::hasattr(self, kEntries)) return {self.attr("prev"), {}};
+// A block's `prev`, its states, and for parameters their flags by name.
+using Entry = std::tuple<py::object, States, py::dict>;
+
+// The innermost block's. Outside any block there are no states.
+Entry pop_entry(const py::object& self) {
+  if (!py::hasattr(self, kEntries)) return {self.attr("prev"), States(), py::dict()};
   const py::list entries = self.attr(kEntries);
-  auto entry = entries.attr("pop")().cast<std::pair<py::object, States>>();
+  auto entry = entries.attr("pop")().cast<Entry>();
   if (entries.empty()) {
     py::delattr(self, kEntries);
   } else {
@@ -55,20 +60,28 @@ void restore_flags(const States& states) {
   for (const auto& [parameter, flag] : states) set_flag(parameter, flag);
 }
 
-States current_flags(const py::object& self) {
-  return read_states(self.attr("module").attr("parameters")(), "requires_grad");
+// Pairs of a name and a parameter. Where an object does not name its own, positions serve.
+std::vector<std::pair<py::object, py::object>> named_parameters(const py::object& module) {
+  const py::list named(py::hasattr(module, "named_parameters")
+                           ? module.attr("named_parameters")()
+                           : import("builtins").attr("enumerate")(module.attr("parameters")()));
+  return named.cast<std::vector<std::pair<py::object, py::object>>>();
 }
 
 void enter_requires_grad(const py::object& self) {
-  const States before = current_flags(self);
-  const py::object wanted = self.attr("requires_grad");
+  const py::object root = self.attr("module"), wanted = self.attr("requires_grad");
+  const States before = read_states(root.attr("parameters")(), "requires_grad");
+  const py::dict by_name;
+  for (const auto& [name, parameter] : named_parameters(root)) {
+    by_name[name] = parameter.attr("requires_grad");
+  }
   py::list prev;
   try {
     for (const auto& [parameter, flag] : before) {
       prev.append(flag);
       set_flag(parameter, wanted);
     }
-    push_entry(self, prev, before);
+    push_entry(self, prev, before, by_name);
   } catch (...) {
     restore_flags(before);
     throw;
@@ -77,15 +90,15 @@ void enter_requires_grad(const py::object& self) {
 
 void exit_requires_grad(const py::object& self, const py::object&, const py::object&,
                         const py::object&) {
-  const States before = pop_entry(self).second;
+  const auto [prev, before, by_name] = pop_entry(self);
   restore_flags(before);
   // FSDP2's forward pass, among others, puts new objects in the parameters' places.
-  const States now = current_flags(self);
-  if (now.size() != before.size()) return;
   std::unordered_set<PyObject*> restored;
   for (const auto& [parameter, flag] : before) restored.insert(parameter.ptr());
-  for (std::size_t i = 0; i < now.size(); ++i) {
-    if (!restored.contains(now[i].first.ptr())) set_flag(now[i].first, before[i].second);
+  for (const auto& [name, parameter] : named_parameters(self.attr("module"))) {
+    if (!restored.contains(parameter.ptr()) && by_name.contains(name)) {
+      set_flag(parameter, by_name[name]);
+    }
   }
 }
 
@@ -114,7 +127,7 @@ void enter_eval(const py::object& self) {
 }
 
 void exit_eval(const py::object& self, const py::object&, const py::object&, const py::object&) {
-  const auto [prev, before] = pop_entry(self);
+  const auto [prev, before, by_name] = pop_entry(self);
   try {
     self.attr("module").attr("train")(prev);
     // An override may do more than set the mode, such as clear DoRA's cache. The usual `train`

@@ -6,6 +6,7 @@
 
 #include "assay/modules/bindings.h"
 #include "assay/modules/tree.h"
+#include "assay/operator/storage.h"
 
 namespace assay::python {
 namespace {
@@ -140,6 +141,7 @@ class ClonePlan {
   }
 
   static py::object independent_copy(const py::object& tensor, bool is_parameter) {
+    check_storage("clone_params", "a source tensor", tensor.cast<at::Tensor>());
     // The flag that `clone` would give, so a copy made under no_grad is frozen.
     const bool trains = c10::GradMode::is_enabled() && truthy(tensor.attr("requires_grad"));
     const py::object copy = tensor.attr("detach")().attr("clone")();

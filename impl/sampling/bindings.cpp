@@ -15,7 +15,12 @@ py::object longest(const py::object& seqs) {
 // Python's own operators, so that any type of row or length behaves as it would there.
 py::object padded(const py::handle& seq, const py::list& pad, const py::object& length, bool left) {
   const py::object padding = pad * (length - py::int_(py::len(seq)));
-  return left ? padding + seq : seq + padding;
+  py::object row = left ? padding + seq : seq + padding;
+  // An array's + adds the elements.
+  TORCH_CHECK_TYPE(py::len(row) == py::len(seq) + py::len(padding),
+                   "pad_sequences: needs rows that are lists, got ", Py_TYPE(seq.ptr())->tp_name,
+                   "; convert them with tolist()");
+  return row;
 }
 
 py::list pad_sequences(const py::object& seqs, const py::object& pad_value,
@@ -25,11 +30,12 @@ py::list pad_sequences(const py::object& seqs, const py::object& pad_value,
     raise(PyExc_ValueError, "pad_sequences: needs padding of 'right' or 'left', got " +
                                 py::repr(padding).cast<std::string>());
   }
-  const py::object length = pad_to.is_none() ? longest(seqs) : pad_to;
+  const py::tuple all(seqs);  // A generator can be read only once.
+  const py::object length = pad_to.is_none() ? longest(all) : pad_to;
   py::list pad;
   pad.append(pad_value);
   py::list rows;
-  for (const py::handle seq : seqs) rows.append(padded(seq, pad, length, left));
+  for (const py::handle seq : all) rows.append(padded(seq, pad, length, left));
   return rows;
 }
 

@@ -12,6 +12,7 @@
 
 #include "assay/cuda/kernels.h"
 #include "assay/operator/accelerator.h"
+#include "assay/operator/storage.h"
 #include "assay/operator/tensors.h"
 #include "assay/sampling/aten_version.h"
 #include "assay/sampling/kernel.h"
@@ -92,6 +93,7 @@ Outputs run_fake(const Tensor& probabilities, double topp, double filter_value,
 Outputs run(const Tensor& probabilities, double topp, double filter_value,
             std::optional<int64_t> min_topk) {
   check_arguments(probabilities, topp, filter_value);
+  check_storage("top_p_logits", "probabilities", probabilities);
   const c10::DeviceGuard device(probabilities.device());
   const Tensor filtered = output_like(probabilities);
   const Tensor last_kept = allocate_last_kept(probabilities);
@@ -134,6 +136,8 @@ struct TopP : torch::autograd::Function<TopP> {
 
   static variable_list backward(AutogradContext* context, const variable_list& grads) {
     const variable_list saved = context->get_saved_variables();
+    check_storage("top_p_logits", "probabilities", saved[0]);
+    check_storage("top_p_logits", "an upstream gradient", grads[0]);
     const double filter_value = context->saved_data["filter_value"].toDouble();
     const bool empty = TORCH_GUARD_OR_FALSE(saved[0].sym_size(-1).sym_eq(0));
     return {empty ? grads[0] : gradient_composite(saved[0], saved[1], filter_value, grads[0]),
@@ -168,7 +172,10 @@ Tensor filter_rows(const Tensor& probabilities, double topp, double filter_value
 
 at::Tensor top_p_logits(const at::Tensor& logits, double topp, double filter_value,
                         std::optional<int64_t> min_topk) {
-  if (topp <= 0 || std::isnan(topp)) return logits.clone();
+  TORCH_CHECK_VALUE(!std::isnan(topp),
+                    "top_p_logits: needs a number for topp, got NaN; pass 0 to filter nothing");
+  check_storage("top_p_logits", "probabilities", logits);
+  if (topp <= 0) return logits.clone();
   if (logits.dim() > 0) return sampling::filter_rows(logits, topp, filter_value, min_topk);
   return sampling::filter_rows(logits.unsqueeze(0), topp, filter_value, min_topk).squeeze(0);
 }

@@ -2,6 +2,7 @@
 
 #include <ATen/ATen.h>
 
+#include <cmath>
 #include <vector>
 
 #include "assay/operator/chunks.h"
@@ -20,7 +21,7 @@ void in_chunks(const Tensor& first, const Tensor& second, const Body& body) {
 
 // The moments of groups, from their weights, their means, and their variances if they have any.
 Tensor pool(const Tensor& weights, const Tensor& means, const Tensor& variances = {}) {
-  const Tensor count = weights.sum();
+  const Tensor count = weights.sum().masked_fill_((weights < 0).any(), NAN);
   const Tensor divisor = count.masked_fill(count == 0, 1);
   const Tensor counted = means.masked_fill(weights == 0, 0);
   const Tensor mean = (weights * counted).sum() / divisor;

@@ -3,6 +3,7 @@
 
 #include <optional>
 
+#include "assay/operator/storage.h"
 #include "assay/python/define.h"
 #include "assay/stats/stats.h"
 
@@ -17,7 +18,9 @@ Tensor tensor_argument(const char* caller, const py::handle& value) {
     raise(PyExc_AttributeError,
           c10::str(caller, ": needs a tensor, got ", Py_TYPE(value.ptr())->tp_name));
   }
-  return value.cast<Tensor>();
+  auto tensor = value.cast<Tensor>();
+  check_storage(caller, "a tensor", tensor);
+  return tensor;
 }
 
 Tensor on_device(const char* caller, const py::handle& value, const py::handle& accelerator) {

@@ -36,17 +36,19 @@ Moments summarize_block(double* values, double* weights, int64_t length) {
   const auto lanes = static_cast<int64_t>(hn::Lanes(d));
   for (; length % (2 * lanes) != 0; ++length) values[length] = weights[length] = 0;
 
-  auto count0 = hn::Zero(d), count1 = count0, sum0 = count0, sum1 = count0;
+  auto count0 = hn::Zero(d), count1 = count0, sum0 = count0, sum1 = count0, least = count0;
   for (int64_t i = 0; i < length; i += 2 * lanes) {
     const auto w0 = hn::Load(d, weights + i), w1 = hn::Load(d, weights + i + lanes);
     const auto x0 = counted(values + i, w0), x1 = counted(values + i + lanes, w1);
     hn::Store(x0, d, values + i);
     hn::Store(x1, d, values + i + lanes);
+    least = hn::Min(least, hn::Min(w0, w1));
     count0 = hn::Add(count0, w0);
     count1 = hn::Add(count1, w1);
     sum0 = hn::MulAdd(w0, x0, sum0);
     sum1 = hn::MulAdd(w1, x1, sum1);
   }
+  if (!hn::AllFalse(d, hn::Lt(least, hn::Zero(d)))) return {NAN, NAN, NAN};
   const double count = total(count0, count1);
   if (count == 0) return {};
   const double mean = total(sum0, sum1) / count;

@@ -36,7 +36,7 @@ class RunningSums {
 #pragma unroll
     for (int i = 0; i < kChunk; ++i) {
       if (weights[i] == 0) values[i] = 0;  // A product would let a masked NaN through.
-      count += weights[i];
+      count += weights[i] < 0 ? NAN : weights[i];
       sum += weights[i] * values[i];
     }
     if (count == 0) return;

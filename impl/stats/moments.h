@@ -9,7 +9,7 @@ namespace assay::stats {
 
 // The summary of some weighted values. It is all zeros when there are none.
 struct Moments {
-  double count = 0;  // The sum of the weights.
+  double count = 0;  // The sum of the weights. A negative weight makes all three NaN.
   double mean = 0;
   double variance = 0;  // The population's.
 };

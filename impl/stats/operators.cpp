@@ -6,9 +6,12 @@
 #include <ATen/ExpandUtils.h>
 #include <torch/library.h>
 
+#include <cmath>
+
 #include "assay/cuda/kernels.h"
 #include "assay/kernel/huge_pages.h"
 #include "assay/operator/accelerator.h"
+#include "assay/operator/storage.h"
 #include "assay/operator/tensors.h"
 #include "assay/stats/aten_version.h"
 #include "assay/stats/kernel.h"
@@ -27,7 +30,9 @@ void check_sample(std::string_view name, const Tensor& xs, const MaybeTensor& ma
               ": needs integers or floats of 16 bits or more, got ", dtype);
   TORCH_CHECK_NOT_IMPLEMENTED(xs.layout() == at::kStrided, name, ": needs dense values, got ",
                               xs.layout());
+  check_storage(name, "values", xs);
   if (!mask || !mask->defined()) return;
+  check_storage(name, "a mask", *mask);
   TORCH_CHECK_NOT_IMPLEMENTED(!mask->is_complex() && mask->layout() == at::kStrided, name,
                               ": needs a dense mask of real numbers, got ", mask->toString());
   TORCH_CHECK(mask->device() == xs.device() || (mask->dim() == 0 && mask->is_cpu()), name,
@@ -46,6 +51,7 @@ void check_parts(std::string_view name, const Tensor& parts, at::Device device) 
                   parts.sym_size(1) == kFields && parts.device() == device,
               name, ": needs rows of count, mean and variance in float64 on ", device, ", got ",
               parts.toString(), " of shape ", parts.sym_sizes());
+  check_storage(name, "moments", parts);
 }
 
 // What (xs - xs.sum() / mask.sum()) promotes to.
@@ -174,6 +180,7 @@ Tensor run_whiten(const Tensor& xs, const MaybeTensor& mask, bool shift_mean,
   Tensor out = allocate_whitened(xs, mask, shift_mean, given_parts);
   const Tensor parts =
       given_parts && given_parts->defined() ? given_parts->contiguous() : summarize(xs, mask);
+  check_weights("whiten", parts);
   if (!use_tuned_kernel(xs)) {
     whiten_aten(xs, parts, shift_mean, out);
     return out;
@@ -200,6 +207,17 @@ auto find_operator(const char* name) {
 }
 
 }  // namespace
+
+void check_weights(const char* caller, const Tensor& moments) {
+  // Elsewhere, looking at the values would cost a synchronisation.
+  if (!moments.is_cpu() || !is_in_memory(moments)) return;
+  const auto* fields = moments.const_data_ptr<double>();
+  for (int64_t count = 0; count < moments.numel(); count += kFields) {
+    TORCH_CHECK_VALUE(std::isfinite(fields[count]), caller,
+                      ": needs a mask of finite weights that are not negative, got others on some "
+                      "rank; for an additive mask pass mask == 0, and for labels labels != -100");
+  }
+}
 
 Tensor local_moments(const char* caller, const Tensor& xs, const MaybeTensor& mask) {
   static const auto op = find_operator<decltype(run_moments)>("assay::_moments");

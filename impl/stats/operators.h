@@ -19,4 +19,8 @@ at::Tensor merge_moments(const at::Tensor& parts);
 at::Tensor local_whiten(const at::Tensor& xs, const std::optional<at::Tensor>& mask,
                         bool shift_mean, const std::optional<at::Tensor>& parts = std::nullopt);
 
+// Throws if these contiguous moments are on the CPU and counted a bad weight. Given those of all
+// ranks, it throws on all.
+void check_weights(const char* caller, const at::Tensor& moments);
+
 }  // namespace assay::stats

@@ -6,6 +6,7 @@
 #include <bit>
 #include <cmath>
 
+#include "assay/operator/storage.h"
 #include "assay/stats/moments.h"
 #include "assay/stats/operators.h"
 
@@ -18,7 +19,9 @@ using at::Tensor;
 Tensor global_moments(const char* caller, const Tensor& xs, const std::optional<Tensor>& mask,
                       const Group& group) {
   const Tensor mine = stats::local_moments(caller, xs, mask);
-  return world_size(group) == 1 ? mine : stats::merge_moments(all_gather(mine, group));
+  Tensor all = world_size(group) == 1 ? mine : stats::merge_moments(all_gather(mine, group));
+  stats::check_weights(caller, all);
+  return all;
 }
 
 }  // namespace
@@ -43,6 +46,7 @@ Tensor whiten(const Tensor& xs, const std::optional<Tensor>& mask, bool shift_me
 
 Tensor reduce_mean(const Tensor& tensor, const Group& group) {
   if (!group) return tensor;
+  check_storage("reduce_mean", "a tensor", tensor);
   const bool integers = at::isIntegralType(tensor.scalar_type(), /*includeBool=*/true);
   const at::ScalarType result =
       integers ? at::get_default_dtype_as_scalartype() : tensor.scalar_type();

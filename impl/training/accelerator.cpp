@@ -1,6 +1,7 @@
 // The utilities that share the process's one Accelerator.
 #include <vector>
 
+#include "assay/operator/storage.h"
 #include "assay/training/bindings.h"
 
 namespace assay::python {
@@ -51,6 +52,7 @@ void to_cuda(const py::object& batch) {
   for (const py::handle item : batch.attr("items")()) {
     const auto [key, value] = item.cast<std::pair<py::object, py::object>>();
     if (!py::isinstance(value, tensor_type)) continue;
+    check_storage("to_cuda", "a tensor", value.cast<at::Tensor>());
     moved.emplace_back(
         key, value.attr("to")(accelerator("to_cuda").attr("device"), "non_blocking"_a = true));
   }

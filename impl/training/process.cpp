@@ -29,7 +29,10 @@ py::int_ launcher_variable(const char* name, int otherwise) {
 
 template <bool kEveryRank>
 py::object print_by_rank(const py::args& args, const py::kwargs& kwargs) {
-  const py::int_ rank = launcher_variable("RANK", 0), world = launcher_variable("WORLD_SIZE", 1);
+  // Ranks that torch.multiprocessing spawned have a process group, and no such variables.
+  const Group group = default_group();
+  const py::int_ rank = launcher_variable("RANK", group ? group->getRank() : 0);
+  const py::int_ world = launcher_variable("WORLD_SIZE", world_size(group));
   const py::object print = import("builtins").attr("print");
   if (world <= py::int_(1)) return print(*args, **kwargs);
   if (!kEveryRank && truthy(rank)) return py::none();

@@ -1,4 +1,5 @@
 // Timing a part of a training step, for the experiment trackers that a Trainer reports to.
+#include <algorithm>
 #include <array>
 #include <utility>
 
@@ -10,15 +11,24 @@ namespace {
 
 struct Tracker {
   const char* name;
-  bool has_run_getter;
   bool warned = false;
-
-  py::object current_run(const py::object& package) const {
-    return has_run_getter ? package.attr("get_run")() : package.attr("run");
-  }
 };
 
-std::array<Tracker, 2> trackers{{{"wandb", false}, {"swanlab", true}}};
+std::array<Tracker, 2> trackers{{{"wandb"}, {"swanlab"}}};
+
+// Where swanlab has `has_run`, its `get_run` raises without a run. Before, it gave None.
+bool has_run(const py::object& package) {
+  if (py::hasattr(package, "has_run")) return truthy(package.attr("has_run")());
+  if (py::hasattr(package, "get_run")) return !package.attr("get_run")().is_none();
+  return !package.attr("run").is_none();
+}
+
+bool reports_to(const py::object& trainer, const Tracker& tracker) {
+  const py::object report_to = trainer.attr("args").attr("report_to");
+  const int found = PySequence_Contains(report_to.ptr(), py::str(tracker.name).ptr());
+  if (found < 0) throw py::error_already_set();
+  return found != 0;
+}
 
 // The tracker's package, or None after a warning: a missing logger should not end a training run.
 py::object load(Tracker& tracker) {
@@ -39,17 +49,25 @@ py::object load(Tracker& tracker) {
   return py::none();
 }
 
-py::object now() { return import("time").attr("perf_counter")(); }
+// A GPU runs behind the host, so a time that may be logged waits for it. Only for the current
+// stream: another may hold a receive whose sender is waiting for this rank.
+py::object now(const py::object& trainer) {
+  const py::object accelerator = py::getattr(trainer, "accelerator", py::none());
+  const py::object device = py::getattr(accelerator, "device", py::none());
+  const auto wanted = [&](const Tracker& tracker) { return reports_to(trainer, tracker); };
+  if (THPDevice_Check(device.ptr()) && !device.cast<at::Device>().is_cpu() &&
+      std::ranges::any_of(trackers, wanted) && truthy(accelerator.attr("is_main_process"))) {
+    import("torch.accelerator").attr("current_stream")(device).attr("synchronize")();
+  }
+  return import("time").attr("perf_counter")();
+}
 
 void log_time_since(const py::object& start, const py::object& trainer, const py::object& name) {
-  const py::object seconds = now() - start;
-  const py::object report_to = trainer.attr("args").attr("report_to");
+  const py::object seconds = now(trainer) - start;
   for (Tracker& tracker : trackers) {
-    const int wanted = PySequence_Contains(report_to.ptr(), py::str(tracker.name).ptr());
-    if (wanted < 0) throw py::error_already_set();
-    if (wanted == 0) continue;
+    if (!reports_to(trainer, tracker)) continue;
     const py::object package = load(tracker);
-    if (package.is_none() || tracker.current_run(package).is_none()) continue;
+    if (package.is_none() || !has_run(package)) continue;
     if (!truthy(trainer.attr("accelerator").attr("is_main_process"))) continue;
     const py::object owner = trainer.attr("__class__").attr("__name__");
     py::dict metrics;
@@ -60,7 +78,7 @@ void log_time_since(const py::object& start, const py::object& trainer, const py
 
 Scope patch_profiling_context(const py::object& trainer, const py::object& name) {
   return Scope([trainer, name]() -> Scope::Entered {
-    return {[trainer, name, start = now()](bool raised) {
+    return {[trainer, name, start = now(trainer)](bool raised) {
       if (!raised) log_time_since(start, trainer, name);
     }};
   });
@@ -76,7 +94,7 @@ py::object call_profiled(const py::object& profiled, const py::args& args,
     }
     positional = py::make_tuple(kwargs.attr("pop")("self"));
   }
-  const py::object start = now();
+  const py::object start = now(positional[0]);
   py::object result = function(*positional, **kwargs);
   log_time_since(start, positional[0], name);
   return result;

@@ -22,12 +22,15 @@ c10::ScalarType dtype_from_string(std::string_view name);
 std::optional<std::int64_t> accumulation_steps(std::int64_t global_batch, std::int64_t batch,
                                                std::int64_t world);
 
-// Whether a run has saved its final model in `folder`, which a config.json there shows.
-bool holds_final_model(const std::filesystem::path& folder);
+// The two searches find nothing in a `folder` that is missing. Any other failure to read, such as a
+// lack of permission, throws std::filesystem::filesystem_error.
 
-// The folder named `prefix`-N with the largest N, if there is one. With `complete`, only those with
-// a whole trainer_state.json count. A `folder` that is missing or forbidden has none, and any other
-// failure to list it throws std::filesystem::filesystem_error.
+// Whether a run has saved its final model in `folder`, which a config.json there shows. Beside a
+// Trainer's checkpoints, the weights must be whole too, and not from the middle of the run.
+bool holds_final_model(const std::filesystem::path& folder, std::string_view prefix = "checkpoint");
+
+// The folder named `prefix`-N with the largest N, if there is one. In a Trainer's run, or with
+// `complete`, only those with a whole trainer_state.json count.
 std::optional<std::filesystem::path> latest_checkpoint(const std::filesystem::path& folder,
                                                        std::string_view prefix = "checkpoint",
                                                        bool complete = false);

@@ -1,6 +1,8 @@
 // The helpers that take and return plain values: lists, names, sizes and paths.
 #include <pybind11/stl.h>
 
+#include <unistd.h>
+
 #include <cerrno>
 
 #include "assay/training/bindings.h"
@@ -28,12 +30,26 @@ std::int64_t count(const char* name, const py::object& value) {
   return number;
 }
 
+// An iterator has no length and may be endless, so it ends with the others.
+void check_lengths(const char* what, const py::tuple& iterables) {
+  std::optional<std::size_t> first;
+  for (const py::handle iterable : iterables) {
+    if (!py::hasattr(iterable, "__len__")) continue;
+    const std::size_t length = py::len(iterable);
+    if (!first) first = length;
+    TORCH_CHECK_VALUE(length == *first, "multi_apply: needs ", what, " of one length, got ", *first,
+                      " and ", length, "; slice them if the rest is to be dropped");
+  }
+}
+
 py::tuple multi_apply(const py::object& func, const py::args& args, const py::kwargs& kwargs) {
   if (args.empty()) raise(PyExc_TypeError, "multi_apply: needs an iterable after func, got none");
+  check_lengths("lists", args);
   const py::module_ builtins = import("builtins");
   const py::object each =
       kwargs.empty() ? func : import("functools").attr("partial")(func, **kwargs);
   const py::tuple rows(builtins.attr("map")(each, *args));
+  check_lengths("results", rows);
   py::list columns;
   for (const py::handle column : builtins.attr("zip")(*rows)) {
     columns.append(checked(PySequence_List(column.ptr())));
@@ -88,7 +104,20 @@ py::object compute_grad_accum(const py::object& global_bs, const py::object& bs)
   raise(PyExc_AssertionError, needs("global_bs to be a multiple of bs times the ranks"));
 }
 
-py::object is_local(const py::object& path) { return import("os.path").attr("isdir")(path); }
+py::object is_local(const py::object& path) {
+  const py::module_ os = import("os");
+  try {
+    os.attr("stat")(path);
+  } catch (const py::error_already_set& error) {
+    // isdir would call a forbidden folder a hub's name. A hub's name is itself forbidden where the
+    // working directory is, as under `sudo -u`.
+    if (error.matches(PyExc_PermissionError) &&
+        (truthy(os.attr("path").attr("isabs")(path)) || eaccess(".", X_OK) == 0)) {
+      throw;
+    }
+  }
+  return os.attr("path").attr("isdir")(path);
+}
 
 // A file's name is bytes, which need not be UTF-8.
 std::string encode_path(const py::object& text) {
@@ -107,19 +136,21 @@ py::tuple get_checkpoint_path(const py::object& output_dir, const py::object& ch
           "get_checkpoint_path: needs a str or a path made of one, got " + shown(output_dir));
   }
   const std::filesystem::path folder = encode_path(absolute);
-  if (holds_final_model(folder)) return py::make_tuple(absolute, false);
-
   const std::string prefix = encode_path(py::str("{}").format(checkpoint_prefix));
   const bool only_complete = truthy(complete);
+  bool finished = false;
   std::optional<std::filesystem::path> latest;
   try {
     const py::gil_scoped_release unlocked;  // A network file system can take seconds.
-    latest = latest_checkpoint(folder, prefix, only_complete);
+    finished = holds_final_model(folder, prefix);
+    if (!finished) latest = latest_checkpoint(folder, prefix, only_complete);
   } catch (const std::filesystem::filesystem_error& error) {
+    const py::object culprit = error.path1().empty() ? absolute : decode_path(error.path1());
     errno = error.code().value();
-    PyErr_SetFromErrnoWithFilenameObject(PyExc_OSError, absolute.ptr());
+    PyErr_SetFromErrnoWithFilenameObject(PyExc_OSError, culprit.ptr());
     throw py::error_already_set();
   }
+  if (finished) return py::make_tuple(absolute, false);
   if (!latest) return py::make_tuple(py::none(), true);
   return py::make_tuple(decode_path(*latest), true);
 }
@@ -129,7 +160,7 @@ py::tuple get_checkpoint_path(const py::object& output_dir, const py::object& ch
 void bind_values(py::module_& module) {
   module.def("multi_apply", &multi_apply, "func"_a,
              "multi_apply(func, *args, **kwargs)\n--\n\n"
-             "Map `func` over the iterables until the shortest ends, passing `kwargs` each time.\n"
+             "Map `func` over lists of one length, passing `kwargs` each time.\n"
              "Returns a tuple with one list for each of its outputs.");
   module.def("round_robin", &share_requests, "num_reqs"_a, "num_workers"_a,
              "round_robin(num_reqs, num_workers)\n--\n\n"
@@ -148,8 +179,8 @@ void bind_values(py::module_& module) {
              "get_checkpoint_path(output_dir, checkpoint_prefix='checkpoint', *, complete=False)"
              "\n--\n\n"
              "Where to resume from, and whether to go on training: (output_dir, False) if it\n"
-             "holds a config.json, or else (its latest checkpoint or None, True). With\n"
-             "`complete`, a checkpoint counts only if it has a whole trainer_state.json.");
+             "holds the final model, or else (its latest checkpoint or None, True). In a\n"
+             "Trainer's run, or with `complete`, only a whole checkpoint of a Trainer counts.");
 }
 
 }  // namespace assay::python

@@ -164,3 +164,58 @@ def test_from_hidden_names_what_does_not_fit():
             fused(*inputs)
     with pytest.raises(NotImplementedError, match="no second derivative"):
         torch.autograd.grad(fused(hidden, weight, bias, labels)[0].sum(), hidden, create_graph=True)
+
+
+def negative_bit(tensor):
+    return torch._neg_view(-tensor)
+
+
+@both_versions
+@pytest.mark.parametrize(
+    "pieces",
+    [lambda x: [negative_bit(x)], lambda x: x.chunk(2), lambda x: [x[:1], x[1:]], torch.unbind],
+    ids=["the negative bit", "chunk", "slices", "unbind"],
+)
+def test_logits_that_cannot_take_their_gradient_get_the_usual_pass(device, pieces):
+    def gradient(**keywords):
+        loss = sum(entropy_from_logits(piece, **keywords).sum() for piece in pieces(leaf * 2))
+        return torch.autograd.grad(loss, leaf)
+
+    torch.manual_seed(0)
+    leaf = torch.randn(4, 3, 9).to(device).requires_grad_()
+    assert_close(gradient(inplace_backward=True), gradient(), rtol=0, atol=0)
+
+
+@both_versions
+@pytest.mark.parametrize(
+    "lazy", [negative_bit, lambda x: torch._efficientzerotensor(x.shape, device=x.device)]
+)
+def test_in_place_an_upstream_gradient_may_be_lazy(device, lazy):
+    def gradient(**keywords):
+        return torch.autograd.grad(entropy_from_logits(leaf * 2, **keywords), leaf, lazy(upstream))
+
+    torch.manual_seed(0)
+    leaf, upstream = torch.randn(3, 9).to(device).requires_grad_(), torch.randn(3).to(device)
+    assert_close(gradient(inplace_backward=True), gradient(), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("pieces", [lambda x: [negative_bit(x)], lambda x: x.chunk(2)])
+def test_shards_that_cannot_take_their_gradient_get_it_too(tmp_path, pieces):
+    from torch.distributed.tensor import DTensor, Shard
+
+    def results(entropy):
+        found = torch.cat([entropy(piece) for piece in pieces(leaf * 2)])
+        return found, torch.autograd.grad(found.sum(), leaf)
+
+    def sharded(piece):
+        logits = DTensor.from_local(piece, mesh, [Shard(1)])
+        return entropy_from_logits(logits, inplace_backward=True).to_local()
+
+    torch.manual_seed(0)
+    leaf = torch.randn(4, 9, requires_grad=True)
+    dist.init_process_group("gloo", f"file://{tmp_path}/store", rank=0, world_size=1)
+    try:
+        mesh = dist.init_device_mesh("cpu", (1,))
+        assert_close(results(sharded), results(entropy_from_logits))
+    finally:
+        dist.destroy_process_group()

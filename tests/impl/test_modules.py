@@ -244,3 +244,27 @@ assert torch_assay.rgetattr(target, "0") is source[0]
 assert set(sys.modules) == before and "peft" not in before
 """
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def test_a_replaced_parameter_gets_its_flag_back_though_others_were_added():
+    model = nn.Linear(1, 1)
+    with ta.module_requires_grad(model, False):
+        model.weight = nn.Parameter(torch.ones(1, 1), requires_grad=False)
+        model.added = nn.Parameter(torch.ones(1), requires_grad=False)
+    assert [p.requires_grad for p in model.parameters()] == [True, True, False]
+
+
+def test_a_new_parameter_does_not_get_the_flag_of_one_that_was_removed():
+    model = nn.Linear(1, 1)
+    with ta.module_requires_grad(model, False):
+        del model.bias
+        model.added = nn.Parameter(torch.ones(1), requires_grad=False)
+    assert [p.requires_grad for p in model.parameters()] == [True, False]
+
+
+def test_a_wrapper_that_is_registered_with_mmcv_is_looked_into(monkeypatch):
+    wrapper = nn.ModuleDict({"module": nn.Dropout(0.5)})
+    registry = SimpleNamespace(is_module_wrapper=lambda module: module is wrapper)
+    monkeypatch.setitem(sys.modules, "mmcv.parallel", registry)
+    ta.rsetattr(wrapper, "p", 0.25)
+    assert wrapper.module.p == 0.25

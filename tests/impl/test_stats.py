@@ -154,3 +154,21 @@ def test_attributes_changed_between_updates_are_used():
     assert_close(
         [moments.mean.item(), moments.std.item()], [5.0, math.sqrt(4 / 3)], rtol=1e-6, atol=0
     )
+
+
+@pytest.mark.parametrize("weight", [-1, -1e-30, -math.inf, math.nan])
+@pytest.mark.parametrize("at", [0, 20_000, 40_002])
+def test_a_bad_weight_raises_on_the_cpu_and_gives_nan_elsewhere(version, device, weight, at):
+    xs, mask = sample(40_003, device=device)[0], torch.zeros(40_003, device=device)
+    mask[at - 1], mask[at] = 1, weight  # With -1 they sum to nothing.
+    for call in (whiten, lambda *args: get_global_statistics(alone_on(device), *args)[0]):
+        if device == "cpu":
+            with pytest.raises(ValueError, match="weights that are not negative"):
+                call(xs, mask)
+        else:
+            assert call(xs, mask).isnan().all()
+
+
+def test_a_negative_zero_is_a_weight_of_zero(version):
+    mean, _, count = get_global_statistics(ALONE, torch.tensor([1.0, 5]), torch.tensor([-0.0, 1]))
+    assert (mean, count) == (5, 1)

@@ -1,16 +1,21 @@
 """What the catalog cannot show: signatures, leaks, imports, and what happens once a process."""
 
 import copy
-import errno
 import gc
+import importlib.util
 import inspect
+import os
 import pickle
+import re
 import subprocess
 import sys
+import time
 import weakref
 from types import SimpleNamespace
 
 import pytest
+import torch
+import torch.distributed as dist
 
 import torch_assay as ta
 
@@ -92,10 +97,70 @@ def test_a_profiled_method_is_copied_and_pickled_by_name():
     assert pickle.loads(pickle.dumps(Trainer.step)) is Trainer.step
 
 
-def test_a_folder_that_cannot_be_listed_is_an_os_error(tmp_path):
-    with pytest.raises(OSError) as caught:
-        ta.get_checkpoint_path(tmp_path / ("x" * 300))
-    assert caught.value.errno == errno.ENAMETOOLONG
+def test_printing_follows_the_process_group_where_there_is_no_launcher(monkeypatch, capsys):
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    for name in ("RANK", "WORLD_SIZE"):
+        monkeypatch.delenv(name, raising=False)
+    dist.init_process_group("fake", store=FakeStore(), rank=1, world_size=2)
+    try:
+        ta.mprint("only rank 0")
+        ta.rprint("each rank")
+    finally:
+        dist.destroy_process_group()
+    assert capsys.readouterr().out == "[dist-1-of-2] each rank\n"
+
+
+@pytest.mark.parametrize("report_to", [["wandb"], []])
+def test_a_logged_time_is_the_devices_work_in_the_block(monkeypatch, report_to):
+    clock, queued, logged = [0], [100], []
+
+    def synchronize():
+        clock[0] += sum(queued)
+        queued.clear()
+
+    stream = SimpleNamespace(synchronize=synchronize)
+    monkeypatch.setattr(torch.accelerator, "current_stream", lambda device: stream)
+    monkeypatch.setattr(time, "perf_counter", lambda: clock[0])
+    tracker = SimpleNamespace(run=object(), log=lambda metrics: logged.extend(metrics.values()))
+    monkeypatch.setitem(sys.modules, "wandb", tracker)
+    trainer = SimpleNamespace(
+        args=SimpleNamespace(report_to=report_to),
+        accelerator=SimpleNamespace(is_main_process=True, device=torch.device("cuda", 0)),
+    )
+    with ta.patch_profiling_context(trainer, "step"):
+        queued.append(7)
+    assert (logged, queued) == (([7], []) if report_to else ([], [100, 7]))
+
+
+SWANLAB = """
+import types, swanlab, torch_assay
+trainer = types.SimpleNamespace(
+    args=types.SimpleNamespace(report_to=["swanlab"]),
+    accelerator=types.SimpleNamespace(is_main_process=True),
+)
+def step(name):
+    with torch_assay.patch_profiling_context(trainer, name):
+        pass
+
+step("before")
+quiet = dict.fromkeys(["hardware", "runtime", "requirements", "git", "monitor"], False)
+settings = swanlab.Settings(probe=swanlab.Settings.Probe(**quiet))
+swanlab.init(mode="offline", log_dir="logs", settings=settings)
+step("during")
+swanlab.finish()
+step("after")
+"""
+
+
+@pytest.mark.skipif(not importlib.util.find_spec("swanlab"), reason="swanlab is not installed")
+def test_the_real_swanlab_gets_times_only_while_it_has_a_run(tmp_path):
+    environment = {name: x for name, x in os.environ.items() if not name.startswith("SWANLAB")}
+    environment |= {"HOME": str(tmp_path), "SWANLAB_MODE": "offline"}
+    subprocess.run([sys.executable, "-c", SWANLAB], cwd=tmp_path, env=environment, check=True)
+    (log,) = (tmp_path / "logs").glob("run-*/*.swanlab")
+    names = re.findall(rb"Time taken: SimpleNamespace\.(before|during|after)", log.read_bytes())
+    assert set(names) == {b"during"}
 
 
 SCRIPT = """

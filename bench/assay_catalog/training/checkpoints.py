@@ -184,7 +184,13 @@ def _complete_cases() -> Iterator[Case]:
             **({} if newest is None else {"run/checkpoint-2/trainer_state.json": newest}),
         }
 
-    yield _finds("half written", states(None), "run/checkpoint-2")
+    fault = "the original picks a half-written checkpoint"
+    yield _finds("half written", states(None), "run/checkpoint-1", fault=fault)
+    yield _finds("a state cut short", states('{"epoch": 1'), "run/checkpoint-1", fault=fault)
+    saved = {"run/checkpoint-1/training_args.bin": ""}
+    yield _finds("only a saved model", saved, "run/checkpoint-1")
+    first = saved | {"run/checkpoint-1/optimizer.pt": ""}
+    yield _finds("the only one is half written", first, None, fault=fault)
     for name, newest, step in (
         ("no state", None, 1),
         ("an empty state", "", 1),
@@ -196,6 +202,29 @@ def _complete_cases() -> Iterator[Case]:
     yield _finds("complete, none is", _folders("checkpoint-1"), None, complete=True)
 
 
+def _ending_cases() -> Iterator[Case]:
+    def run(step: int, weights: str | None) -> Tree:
+        return {
+            "run/checkpoint-2/model.safetensors": "weights",
+            "run/checkpoint-2/trainer_state.json": f'{{"global_step": {step}, "max_steps": 10}}',
+            "run/config.json": "{}",
+            **({} if weights is None else {"run/model.safetensors": weights}),
+        }
+
+    for name, tree in (("at its last step", run(10, "weights")), ("early", run(2, "later"))):
+        finished = returns(("~/run", False))
+        yield Case(
+            f"a Trainer that ended {name}", _in_tree(tree, "run"), drive=_search, exact=finished
+        )
+    fault = "the original takes any config.json for the end of the run"
+    for name, tree in (
+        ("a checkpoint copied for the hub", run(2, "weights")),
+        ("a final model with no weights", run(10, None)),
+        ("a final model cut short", run(10, "wei")),
+    ):
+        yield _finds(name, tree, "run/checkpoint-2", fault=fault)
+
+
 RECORDS = [
     record("is_local", "Whether a model's name is a folder", *_is_local_cases()),
     record(
@@ -204,5 +233,6 @@ RECORDS = [
         *_search_cases(),
         *_fault_cases(),
         *_complete_cases(),
+        *_ending_cases(),
     ),
 ]

@@ -70,8 +70,13 @@ def _installed(utility: Function, name: str, package: object) -> Iterator[None]:
 
 
 @contextmanager
-def _stand_ins(utility: Function, running: object = True) -> Iterator[list[object]]:
-    """Yields what is logged: the tracker, the key, and whether the time is that of a nap."""
+def _stand_ins(
+    utility: Function, running: object = True, old: bool = False
+) -> Iterator[list[object]]:
+    """Yields what is logged: the tracker, the key, and whether the time is that of a nap.
+
+    swanlab acts as 0.10 does. An `old` one has no `has_run`, and its `get_run` may give None.
+    """
     logged: list[object] = []
     run, start = object() if running else None, time.perf_counter()
 
@@ -82,9 +87,17 @@ def _stand_ins(utility: Function, running: object = True) -> Iterator[list[objec
 
         return SimpleNamespace(log=log, **members)
 
+    def get_run() -> object:
+        if run is None and not old:
+            raise RuntimeError
+        return run
+
+    swanlab = tracker("swanlab", get_run=get_run)
+    if not old:
+        swanlab.has_run = lambda: run is not None
     with ExitStack() as stack:
         stack.enter_context(_installed(utility, "wandb", tracker("wandb", run=run)))
-        stack.enter_context(_installed(utility, "swanlab", tracker("swanlab", get_run=lambda: run)))
+        stack.enter_context(_installed(utility, "swanlab", swanlab))
         yield logged
 
 
@@ -104,9 +117,13 @@ _warned_of: set[str] = set()
 
 def _shared_cases(profile: Profile) -> Iterator[Case]:
     def logs(
-        utility: Function, *report_to: str, running: object = True, main: object = True
+        utility: Function,
+        *report_to: str,
+        running: object = True,
+        main: object = True,
+        old: bool = False,
     ) -> list[object]:
-        with _stand_ins(utility, running) as logged:
+        with _stand_ins(utility, running, old) as logged:
             return [profile(utility, _StandIn(*report_to, main=main), "step", _nap), *logged]
 
     def fails(utility: Function, error: type[Exception]) -> list[object]:
@@ -119,7 +136,7 @@ def _shared_cases(profile: Profile) -> Iterator[Case]:
     def random_logs(utility: Function, rows: list[tuple[int, ...]]) -> list[str]:
         names = (*_TRACKERS, "tensorboard")
         return [
-            repr(logs(utility, names[a], names[b], running=running, main=main))
+            repr(logs(utility, names[a], names[b], running=running, main=main, old=True))
             for a, b, running, main in rows
         ]
 
@@ -155,7 +172,13 @@ def _shared_cases(profile: Profile) -> Iterator[Case]:
 
     yield case("both", given(*_TRACKERS), "done", *map(_entry, _TRACKERS))
     yield case("neither", given("tensorboard"), "done")
-    yield case("no run", given(*_TRACKERS, running=False), "done")
+    yield case("no run, an old swanlab", given(*_TRACKERS, running=False, old=True), "done")
+    yield case(
+        "no run",
+        given(*_TRACKERS, running=False),
+        "done",
+        divergence=Divergence("the original raises where swanlab 0.10 has no run"),
+    )
     yield case("another process", given(*_TRACKERS, main=False), "done")
     for error in (KeyError, StopIteration):
         yield case(

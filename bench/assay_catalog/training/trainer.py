@@ -2,16 +2,18 @@
 
 import tempfile
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 from unittest import mock
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 
 from ..context import Context
-from ..record import ANY_WORLD, Call, Case, Function, returns
+from ..record import ANY_WORLD, Call, Case, Divergence, Function, returns
 from .cases import draws, each, given, outcome, record
 from .hosts import fresh_accelerate, real_trainer
 
@@ -93,9 +95,19 @@ def _save_tied(save: Function, scratch: Path, rank: int, weight: Tensor) -> dict
     return _saved(save, scratch, model, "transformer.wte.weight")
 
 
+def _save_sharded(save: Function, scratch: Path, rank: int, weight: Tensor) -> dict[str, object]:
+    from torch.distributed.fsdp import fully_shard
+
+    model = _plain_model(weight)
+    mesh = dist.init_device_mesh(weight.device.type, (dist.get_world_size(),))
+    fully_shard(model, mesh=mesh)
+    return _saved(save, scratch, model, "weight")
+
+
 def _calls(save: Function, deepspeed: bool) -> list[str]:
     """What it asks of a trainer that is not the one to write."""
     trainer = mock.Mock(deepspeed=deepspeed, args=SimpleNamespace(should_save=False))
+    trainer.model.state_dict.return_value = {}
     with mock.patch.object(torch.cuda, "synchronize", trainer.synchronize):
         save(trainer, "out")
     return [str(call) for call in trainer.mock_calls]
@@ -110,6 +122,14 @@ def _save_cases() -> Iterator[Case]:
             exact=lambda _, rank, weight: _saved_result(rank, weight),
             worlds=worlds,
         )
+    yield Case(
+        "under FSDP2",
+        _weights,
+        drive=_save_sharded,
+        exact=lambda _, rank, weight: _saved_result(rank, weight),
+        divergence=Divergence("the original does not gather FSDP2's shards, and raises"),
+        worlds=ANY_WORLD,
+    )
     configs = ("config.json", "generation_config.json")
     yield Case(
         "GPT-2, with tied weights",
@@ -132,7 +152,7 @@ def _save_cases() -> Iterator[Case]:
     yield Case("no trainer", given(None, "out"), raises=AttributeError)
 
 
-def _under(get_config: Function, settings: object, *args: Any, **kwargs: Any) -> object:
+def _under(get_config: Function, settings: object, *args: Any, **kwargs: Any) -> Any:
     """Calls it under a real Accelerator whose DeepSpeed plugin, if any, has these settings."""
     from accelerate import Accelerator
     from accelerate.state import AcceleratorState
@@ -159,7 +179,16 @@ def _deepspeed_cases() -> Iterator[Case]:
     batch = "train_micro_batch_size_per_gpu"
     yield case("the defaults", {batch: 4})
     yield case("offloaded", {batch: "auto"}, offload=True, stage=2)
-    yield case("any text offloads", {batch: 1}, "none")
+    yield case("offloaded by name", {batch: 1}, "cpu")
+    any_text = Divergence("the original offloads to the CPU for any text, even 'none'")
+    yield Case(
+        "'none', with a stand-in for DeepSpeed",
+        given({batch: 1}, "none"),
+        drive=lambda *args: _under(*args)["zero_optimization"]["offload_param"],
+        exact=returns({"device": "none"}),
+        divergence=any_text,
+    )
+    yield replace(case("'nvme'", {batch: 1}, "nvme", raises=ValueError), divergence=any_text)
     yield case("no micro-batch size", {}, raises=KeyError)
     yield Case(
         "random, with a stand-in for DeepSpeed",

@@ -16,9 +16,8 @@ def _combine(*numbers: Any, scale: int = 1) -> tuple[Any, Any]:
 
 
 def _random_lists(context: Context) -> Call:
-    [(lists, scale)] = draws(context, 1, 4, 9)
-    lengths = draws(context, lists + 1, 6)
-    columns = [context.integers([length + 1], 100).tolist() for (length,) in lengths]
+    [(lists, length, scale)] = draws(context, 1, 4, 6, 9)
+    columns = context.integers([lists + 1, length + 1], 100).tolist()
     return Call(_combine, *columns, scale=scale)
 
 
@@ -28,8 +27,9 @@ def _multi_apply_cases() -> Iterator[Case]:
 
     yield case("two outputs", ([3, 2], [1, 2]), divmod, [7, 8], [2, 3])
     yield case("keywords", ([8, 12], [2, 2]), _combine, [1, 2], [3, 4], scale=2)
-    yield case("the shortest list", ([3], [1]), divmod, [7, 8, 9], [2])
-    yield case("the shortest result", (["a", "c"],), list, ["ab", "c"])
+    dropped = Divergence("the original drops what the shortest list or result lacks")
+    for name, args in (("lists", (divmod, [7, 8, 9], [2])), ("results", (list, ["ab", "c"]))):
+        yield Case(f"unequal {name}", given(*args), raises=ValueError, divergence=dropped)
     yield case("empty lists", (), divmod, [], [])
     yield Case(
         "an endless iterator",

@@ -1,8 +1,8 @@
 """Statistics of the softmax over the last dimension, each from one read of the logits.
 
 `dtype` is the result's. By default it is that of the logits, or float32 under CUDA autocast.
-`inplace_backward` lets the backward pass write the gradient over contiguous logits. The logits may
-be a DTensor, sharded over the vocabulary.
+`inplace_backward` lets the backward pass write the gradient over logits that fill their storage.
+The logits may be a DTensor, sharded over the vocabulary.
 """
 
 import torch
