@@ -14,7 +14,7 @@ from urllib.error import HTTPError, URLError
 from urllib.request import urlopen
 
 from assay_reference import InputError
-from assay_reference.fingerprint import fingerprints
+from assay_reference.fingerprint import difference
 
 ROOT = Path(__file__).resolve().parents[1]
 # Read here, because assay_reference.originals imports Torch, which may not be installed yet.
@@ -53,11 +53,9 @@ def fault_in(source: bytes, pin: dict[str, Any]) -> str | None:
     if source.lstrip().startswith(b"<"):
         return "it is an HTML page, not Python source; is a proxy or a login in the way?"
     try:
-        found = fingerprints(ast.parse(source))
+        return difference(ast.parse(source), pin)
     except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
         return f"it is not Python source: {error}"
-    wrong = [name for name, pinned in pin["definitions"].items() if found.get(name) != pinned]
-    return f"these definitions are missing or changed: {', '.join(wrong)}" if wrong else None
 
 
 def is_complete(folder: Path) -> bool:

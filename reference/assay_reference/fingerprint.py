@@ -1,7 +1,8 @@
-"""Fingerprints of definitions that survive reformatting and a change of Python version."""
+"""Fingerprints of source code that survive reformatting and a change of Python version."""
 
 import ast
 import hashlib
+from typing import Any
 
 _DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 
@@ -30,10 +31,22 @@ def _spell(node: object) -> str:
     return repr(node)
 
 
+def fingerprint(node: ast.AST) -> str:
+    return hashlib.sha256(_spell(node).encode()).hexdigest()
+
+
 def fingerprints(tree: ast.Module) -> dict[str, str]:
-    """The fingerprint of each top-level function and class."""
+    """A short fingerprint of each top-level function and class, which names what has changed."""
     return {
-        node.name: hashlib.sha256(_spell(node).encode()).hexdigest()[:16]
-        for node in tree.body
-        if isinstance(node, _DEFINITIONS)
+        node.name: fingerprint(node)[:16] for node in tree.body if isinstance(node, _DEFINITIONS)
     }
+
+
+def difference(tree: ast.Module, pin: dict[str, Any]) -> str | None:
+    """How a file differs from the pinned one, if it does. All of it is run, so all of it counts."""
+    found = fingerprints(tree)
+    if wrong := [name for name, pinned in pin["definitions"].items() if found.get(name) != pinned]:
+        return f"these definitions are missing or changed: {', '.join(wrong)}"
+    if fingerprint(tree) != pin["file"]:
+        return "the imports or other statements around its definitions are changed"
+    return None

@@ -9,10 +9,10 @@ from types import ModuleType
 from typing import Any
 
 from . import InputError
-from .fingerprint import fingerprints
+from .fingerprint import difference
 from .stand_ins import host_projects
 
-# For each file: where it comes from, and the fingerprint of each definition.
+# For each file: where it comes from, and the fingerprints of the whole and of each definition.
 PINS: dict[str, dict[str, Any]] = json.loads(Path(__file__).with_name("pins.json").read_bytes())
 FILE_OF = {name: file for file, pin in PINS.items() for name in pin["definitions"]}
 
@@ -26,12 +26,10 @@ def _parse_checked(path: Path) -> ast.Module:
         ) from None
     except (SyntaxError, ValueError) as error:
         raise InputError(f"{path} is not Python source: {error}") from None
-    pin, found = PINS[path.name], fingerprints(tree)
-    wrong = [name for name, pinned in pin["definitions"].items() if found.get(name) != pinned]
-    if wrong:
+    pin = PINS[path.name]
+    if fault := difference(tree, pin):
         raise InputError(
-            f"{path} is not the original from {pin['repository']} at {pin['commit']}: "
-            f"missing or changed: {', '.join(wrong)}"
+            f"{path} is not the original from {pin['repository']} at {pin['commit']}: {fault}"
         )
     return tree
 

@@ -150,3 +150,22 @@ def test_reformatted_originals_are_accepted_and_changed_ones_are_not(originals, 
     file.write_bytes(file.read_bytes().replace(b"log_softmax", b"softmax"))
     with pytest.raises(InputError, match=f"missing or changed: {UTILITY}$"):
         Originals(tmp_path)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda source: source.replace("import torch.nn.functional as F", "import math as F"),
+        lambda source: source + "\ndef extra(): pass\n",
+        lambda source: "def whiten(x=print()): pass\n" + source,  # The real one replaces it later.
+    ],
+    ids=["an import", "another definition", "an earlier namesake"],
+)
+def test_a_change_around_the_definitions_is_refused(originals, tmp_path, change):
+    for file in originals.glob("*.py"):
+        source = file.read_text()
+        (tmp_path / file.name).write_text(
+            change(source) if file.name == FILE_OF[UTILITY] else source
+        )
+    with pytest.raises(InputError, match="statements around its definitions"):
+        Originals(tmp_path)

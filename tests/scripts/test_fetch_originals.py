@@ -103,6 +103,7 @@ FAULTS = {
     "missing or changed: whiten\n": lambda reply, source: reply.send(
         source + b"\ndef whiten(): pass\n"
     ),
+    "other statements around": lambda reply, source: reply.send(source + b"\nprint('more')\n"),
     "over the limit": lambda reply, source: reply.send(source + b"#" * (1 << 20)),
     "the download failed": lambda reply, _: None,
 }
