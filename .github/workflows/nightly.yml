@@ -33,9 +33,8 @@ jobs:
         # A label for each machine, since each keeps its own history.
         runner: ${{ fromJSON(inputs.runner && format('[{0}]', toJSON(inputs.runner)) || vars.ASSAY_RUNNERS || '["assay"]') }}
     runs-on: [self-hosted, gpu, "${{ matrix.runner }}"]
-    concurrency:
-      group: nightly-${{ matrix.runner }}
-      cancel-in-progress: false
+    # A runner takes one job at a time, and the rest wait. A concurrency group would keep only the
+    # last that waits, so a night could cancel an accept.
     timeout-minutes: 360
     steps:
       - uses: actions/checkout@v6

@@ -77,10 +77,7 @@ def _settle(environment: Mapping[str, str | None], rank: int, ranks: int) -> Non
     if threads := environment.get("OMP_NUM_THREADS"):
         torch.set_num_threads(int(threads))  # OpenMP read the variable long ago.
     if ranks:
-        # What torchrun would set. Nobody listens at the address: the group is made from a file.
         os.environ.update(dict.fromkeys(("RANK", "LOCAL_RANK"), str(rank)))
-        os.environ.update(dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE"), str(ranks)))
-        os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT="0")
 
 
 def serve(descriptor: int) -> bool:

@@ -23,8 +23,7 @@ ExitCode run_command(Job job, const std::string& out) {
   job.scratch = scratch.path();
 
   const Report report = run_contest(job);
-  if (!out.empty()) write_atomically(out, to_text(report, 1) + '\n');
-  fmt::print("{}", for_terminal(report));
+  write_and_print(out, to_text(report, 1) + '\n', for_terminal(report));
   return outcome(report);
 }
 

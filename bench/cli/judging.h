@@ -1,6 +1,9 @@
 #pragma once
 
 #include <CLI/CLI.hpp>
+#include <cstdio>
+#include <cstdlib>
+#include <new>
 #include <optional>
 #include <string>
 
@@ -40,9 +43,13 @@ class Judging {
 
   // Nothing for any other command.
   std::optional<ExitCode> run(const std::string& command) const {
-    if (command == "gate") return gate::gate_command(gate_);
-    if (command == "render") return render::render_command(render_);
-    return std::nullopt;
+    if (command != "gate" && command != "render") return std::nullopt;
+    // Destroying a JSON document allocates, so unwinding from bad_alloc would abort.
+    std::set_new_handler([] {
+      std::fputs("assay: out of memory; the reports are too large for this machine\n", stderr);
+      std::_Exit(kBadInput);
+    });
+    return command == "gate" ? gate::gate_command(gate_) : render::render_command(render_);
   }
 
  private:

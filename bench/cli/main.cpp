@@ -209,7 +209,11 @@ int run_program(int argc, char** argv) {
 int main(int argc, char** argv) {
   using namespace assay::bench;
   try {
-    return run_program(argc, argv);
+    const int code = run_program(argc, argv);
+    if (std::fflush(stdout) != 0 || std::ferror(stdout) != 0) {
+      throw InputError("cannot write to standard output");
+    }
+    return code;
   } catch (const Interrupted& interrupt) {
     std::fputs("assay: interrupted; nothing was written\n", stderr);
     return 128 + interrupt.signal;

@@ -1,7 +1,5 @@
 #include "bench/gate/command.h"
 
-#include <fmt/format.h>
-
 #include <future>
 
 #include "bench/gate/gate.h"
@@ -23,8 +21,8 @@ ExitCode gate_command(const Request& request) {
   const std::optional<Report> baseline = reading.get();
 
   const Verdict verdict = judge(report, baseline ? &*baseline : nullptr, policy);
-  if (!request.out.empty()) write_atomically(request.out, to_text(verdict, 1) + '\n');
-  fmt::print("{}", for_terminal(verdict));
+  write_and_print(request.out, request.out.empty() ? "" : to_text(verdict, 1) + '\n',
+                  for_terminal(verdict));
   return verdict.code;
 }
 

@@ -76,7 +76,6 @@ void Device::use_accelerator(const Job& job, int rank, int count) {
   }
   const py::object environment = import("os").attr("environ");
   if (shared_ && backend_ == "nccl") let_nccl_share_a_gpu(rank);
-  if (shared_ && !job.external) environment["NCCL_SOCKET_IFNAME"] = "lo";
   const int index = variable_or("LOCAL_RANK", 0) % count;
   // accelerate, transformers and FSDP all take this variable for the index of the rank's GPU.
   if (job.grouped) environment["LOCAL_RANK"] = std::to_string(index);

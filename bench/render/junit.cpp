@@ -88,10 +88,11 @@ void add_counts(Node node) {
 
 std::string as_junit(const Dossier& dossier) {
   pugi::xml_document document;
-  const Node root = add(document, "testsuites", "", {{"name", "assay"}});
+  Node root = add(document, "testsuites", "", {{"name", "assay"}});
   add_gate(root, dossier);
   add_checks(root, dossier.subject().report);
   add_counts(root);
+  root.remove_attribute("skipped");  // Jenkins' xUnit schema allows it only on a suite.
   for (const Node suite : root.children()) add_counts(suite);
   return serialized(document, pugi::format_indent);
 }

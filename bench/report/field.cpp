@@ -67,6 +67,8 @@ Field Field::item(std::size_t index) const {
 
 std::vector<Field> Field::items() const {
   expect(value_->is_array(), "an array");
+  constexpr std::size_t kMost = 1'000'000;  // Each Field holds the name of its place.
+  if (value_->size() > kMost) refuse(fmt::format("has over {} entries", kMost));
   std::vector<Field> all;
   all.reserve(value_->size());
   for (std::size_t i = 0; i < value_->size(); ++i) all.push_back(item(i));

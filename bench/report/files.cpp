@@ -78,6 +78,18 @@ std::string read_file(const fs::path& path, std::size_t max_bytes) {
 
 void write_atomically(const fs::path& path, std::string_view text) { Draft(path).commit(text); }
 
+void write_and_print(const fs::path& path, std::string_view text, std::string_view table) {
+  // The file comes first, because printing to a closed pipe ends the program.
+  try {
+    if (!path.empty()) write_atomically(path, text);
+  } catch (const InputError&) {
+    fmt::print("{}", table);
+    std::fflush(stdout);
+    throw;
+  }
+  fmt::print("{}", table);
+}
+
 void require_writable(const fs::path& path, const std::vector<std::string>& inputs) {
   for (const std::string& input : inputs) {
     if (std::error_code absent; fs::equivalent(input, path, absent)) {

@@ -10,8 +10,8 @@
 namespace assay::bench {
 namespace {
 
-// Builds a document, but refuses what the parser would accept: deep nesting, and a key that would
-// silently replace another.
+// Builds a document, but refuses what the parser would accept: deep nesting, a key that would
+// silently replace another, and so many small values that they would fill the memory.
 class Builder : public nlohmann::json_sax<Json> {
  public:
   explicit Builder(Json& document) : slot_(&document) {}
@@ -32,7 +32,7 @@ class Builder : public nlohmann::json_sax<Json> {
   bool key(string_t& name) override {
     const auto [entry, is_new] = open_.back()->get_ref<Json::object_t&>().try_emplace(name);
     slot_ = &entry->second;
-    return is_new || refuse(fmt::format("key '{}' appears twice", name));
+    return is_new ? spend(kNodeBytes) : refuse(fmt::format("key '{}' appears twice", name));
   }
   bool parse_error(std::size_t, const std::string&, const Json::exception& error) override {
     const std::string message = error.what();
@@ -41,13 +41,21 @@ class Builder : public nlohmann::json_sax<Json> {
   }
 
  private:
+  // Roughly what a value takes in a growing array, and what a key, text or container adds.
+  static constexpr std::size_t kValueBytes = 32, kNodeBytes = 64;
+  static constexpr std::size_t kMostBytes = 8 * kMaxJsonBytes;
+
+  bool spend(std::size_t bytes) {
+    return (spent_ += bytes) <= kMostBytes ||
+           refuse(fmt::format("it has too many values to fit in {} MiB", kMostBytes >> 20));
+  }
   bool put(Json value) {
     if (!open_.empty() && open_.back()->is_array()) slot_ = &open_.back()->emplace_back();
     *slot_ = std::move(value);
-    return true;
+    return spend(kValueBytes + (slot_->is_structured() || slot_->is_string() ? kNodeBytes : 0));
   }
   bool enter(Json empty) {
-    put(std::move(empty));
+    if (!put(std::move(empty))) return false;
     open_.push_back(slot_);
     return open_.size() <= kMaxJsonDepth ||
            refuse(fmt::format("nested deeper than {} levels", kMaxJsonDepth));
@@ -63,6 +71,7 @@ class Builder : public nlohmann::json_sax<Json> {
 
   Json* slot_;
   std::vector<Json*> open_;
+  std::size_t spent_ = 0;
 };
 
 }  // namespace

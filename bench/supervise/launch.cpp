@@ -21,31 +21,23 @@ namespace {
 
 constexpr char kGroupedFlag[] = "--grouped";
 
-std::vector<std::string> command(const Job& job) {
-  if (!job.grouped) return {installation::worker()};
-  if (job.external) return {installation::worker(), kGroupedFlag};
-  // Port 0 lets the system pick, so that two runs on one machine do not collide.
-  return {installation::python(),
-          "-m",
-          "torch.distributed.run",
-          "--nnodes=1",
-          fmt::format("--nproc-per-node={}", job.ranks),
-          "--rdzv-backend=c10d",
-          "--rdzv-endpoint=127.0.0.1:0",
-          "--local-addr=127.0.0.1",
-          "--monitor-interval=1",
-          "--log-dir=" + job.scratch,
-          "--no-python",
-          installation::worker(),
-          kGroupedFlag};
+// Whether the user's torchrun has ranks on other machines. It says how many are on this one.
+bool spans_machines(const Job& job) {
+  const char* here = std::getenv("LOCAL_WORLD_SIZE");
+  return job.grouped && job.external && (here == nullptr || here != std::to_string(job.ranks));
 }
 
-ProcessTree::Environment environment(const Job& job, int port, const std::string& token) {
-  const bool remote = job.grouped && job.external;
-  const char* host = remote ? std::getenv("MASTER_ADDR") : nullptr;
-  ProcessTree::Environment changes = worker_environment(remote);
-  changes[kAddressVariable] = fmt::format("{} {} {}", host ? host : "127.0.0.1", port, token);
-  if (job.grouped && !remote && std::getenv("OMP_NUM_THREADS") == nullptr) {
+// What torchrun would tell all ranks. It is not used, because its store listens on every interface
+// and lets anyone in. These ranks meet in a private file, and nobody listens at MASTER_ADDR.
+ProcessTree::Environment group_environment(const Job& job, const std::string& token) {
+  ProcessTree::Environment changes{{kStoreVariable, job.scratch + "/store-" + token},
+                                   {"WORLD_SIZE", std::to_string(job.ranks)},
+                                   {"LOCAL_WORLD_SIZE", std::to_string(job.ranks)},
+                                   {"MASTER_ADDR", "127.0.0.1"},
+                                   {"MASTER_PORT", "0"},
+                                   {"GLOO_SOCKET_IFNAME", "lo"},
+                                   {"NCCL_SOCKET_IFNAME", "lo"}};
+  if (std::getenv("OMP_NUM_THREADS") == nullptr) {
     cpu_set_t cores;
     sched_getaffinity(0, sizeof cores, &cores);
     changes["OMP_NUM_THREADS"] = std::to_string(std::max(1, CPU_COUNT(&cores) / job.ranks));
@@ -54,12 +46,23 @@ ProcessTree::Environment environment(const Job& job, int port, const std::string
 }
 
 ProcessTree start(const Job& job, int port, const std::string& token, Nursery* nursery) {
-  ProcessTree::Environment changes = environment(job, port, token);
-  if (nursery == nullptr || (job.grouped && job.external) || !nursery->ready()) {
-    return {command(job), changes};
+  const bool users_ranks = job.grouped && job.external, own_ranks = job.grouped && !job.external;
+  const char* host = spans_machines(job) ? std::getenv("MASTER_ADDR") : nullptr;
+  ProcessTree::Environment changes;
+  if (own_ranks) changes = group_environment(job, token);
+  changes.merge(worker_environment(users_ranks));  // It keeps what is there.
+  changes[kAddressVariable] = fmt::format("{} {} {}", host ? host : "127.0.0.1", port, token);
+  if (nursery != nullptr && !users_ranks && nursery->ready()) {
+    return ProcessTree([&] { return nursery->fork(own_ranks ? job.ranks : 0, changes); });
   }
-  if (job.grouped) changes[kStoreVariable] = job.scratch + "/store-" + token;
-  return ProcessTree([&] { return nursery->fork(job.grouped ? job.ranks : 0, changes); });
+
+  std::vector<std::string> command{installation::worker()};
+  if (job.grouped) command.emplace_back(kGroupedFlag);
+  std::vector<ProcessTree::Environment> each(own_ranks ? job.ranks : 1, changes);
+  for (int rank = 0; own_ranks && rank < job.ranks; ++rank) {
+    each[rank]["RANK"] = each[rank]["LOCAL_RANK"] = std::to_string(rank);
+  }
+  return {command, each};
 }
 
 struct Worker {
@@ -78,7 +81,7 @@ class Launch {
   Launch(const Job& job, const OnEvent& on_event, Nursery* nursery)
       : job_(job),
         on_event_(on_event),
-        listener_(job.grouped && job.external),
+        listener_(spans_machines(job)),
         processes_(start(job, listener_.port(), token_, nursery)),
         watchdog_(job.grouped ? job.ranks : 1, job.timeout, now()) {}
 
@@ -96,7 +99,9 @@ class Launch {
       }
       throw_if_interrupted();
       if (enough && enough()) return Fault{.stopped = true};
-      if (!running && quiet && workers_.empty()) {
+      // The ranks that did start would wait for ever for one that ended before its hello.
+      const bool incomplete = job_.grouped && std::ssize(pids_) < job_.ranks;
+      if (!running && quiet && (workers_.empty() || incomplete)) {
         return Fault{.reason =
                          "the workers could not start: " + processes_.first_ending().value_or("")};
       }

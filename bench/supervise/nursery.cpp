@@ -30,7 +30,7 @@ Nursery::Nursery() : Nursery(socket_pair()) {}
 Nursery::Nursery(std::array<int, 2> sockets)
     : connection_(sockets[0]),
       process_({installation::worker(), kNurseryFlag, std::to_string(sockets[1])},
-               worker_environment(/*of_users_torchrun=*/false)) {
+               {worker_environment(/*of_users_torchrun=*/false)}) {
   close(sockets[1]);
 }
 

@@ -55,14 +55,16 @@ std::set<pid_t> children_but(const std::set<pid_t>& spared) {
 
 }  // namespace
 
-ProcessTree::ProcessTree(const std::vector<std::string>& command, const Environment& environment)
-    : ProcessTree([&] {
-        const pid_t child = fork();
-        if (child < 0)
-          throw std::system_error(errno, std::generic_category(), "cannot start a worker");
-        if (child == 0) become(command, environment);
-        return std::vector{child};
-      }) {}
+ProcessTree::ProcessTree(const std::vector<std::string>& command,
+                         const std::vector<Environment>& environments)
+    : ProcessTree([] { return std::vector<pid_t>(); }) {
+  for (const Environment& environment : environments) {
+    const pid_t child = fork();
+    if (child < 0) throw std::system_error(errno, std::generic_category(), "cannot start a worker");
+    if (child == 0) become(command, environment);
+    started_.push_back(child);
+  }
+}
 
 ProcessTree::ProcessTree(const std::function<std::vector<pid_t>()>& start)
     : spared_(children_but({})) {

@@ -11,14 +11,16 @@
 
 namespace assay::bench {
 
-// A child process and all its descendants. None of them outlives this object, or this program.
+// Child processes and all their descendants. None of them outlives this object, or this program.
 class ProcessTree {
  public:
   // Changes to the environment: an empty optional removes the variable.
   using Environment = std::map<std::string, std::optional<std::string>>;
 
-  // The child's standard output goes to standard error, which keeps ours for results.
-  ProcessTree(const std::vector<std::string>& command, const Environment& environment);
+  // A child's standard output goes to standard error, which keeps ours for results.
+  // There is one child for each environment.
+  ProcessTree(const std::vector<std::string>& command,
+              const std::vector<Environment>& environments);
   // For processes that another starts and then orphans. `start` returns their ids.
   explicit ProcessTree(const std::function<std::vector<pid_t>()>& start);
   ProcessTree(const ProcessTree&) = delete;

@@ -19,7 +19,7 @@ std::string variable(const char* name) {
   return value ? value : "";
 }
 
-// The store, this rank, and the world size. Forked ranks have no torchrun, and meet in a file.
+// The store, this rank, and the world size. Ranks meet in a file, unless torchrun started them.
 py::tuple meet() {
   const py::module_ dist = import("torch.distributed");
   const std::string file = variable(kStoreVariable);

@@ -1,4 +1,4 @@
-"""Real processes under torchrun: their results merge, and their faults are named."""
+"""Real processes: their results merge, and their faults are named."""
 
 import contextlib
 import json
@@ -95,6 +95,25 @@ def test_two_runs_at_once_do_not_collide(assay):
 
     with ThreadPoolExecutor(2) as pool:
         assert [finished.statuses() for finished in pool.map(run, range(2))] == [{"pass"}] * 2
+
+
+def test_nothing_listens_beyond_loopback(assay, tmp_path):
+    # A cluster's profile names its network for jobs on several machines, which this is not.
+    settings = {"ASSAY_CATALOG": "listening_catalog", "GLOO_SOCKET_IFNAME": "cluster0"}
+    run = assay("verify", "--ranks=2", "--device=cpu", LISTENERS=tmp_path / "found", **settings)
+    assert run.statuses() == {"pass"}
+    found = {tuple(listener) for listener in json.loads((tmp_path / "found").read_text())}
+    assert found == {("assay", "127.0.0.1"), ("assay-worker", "127.0.0.1")}
+
+
+def test_a_rank_that_ends_before_it_reports_is_not_waited_for(assay, tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(
+        "import os\nif os.getenv('RANK') == '1':\n    os._exit(7)\n"
+    )
+    path = os.pathsep.join([str(tmp_path), assay.environment()["PYTHONPATH"]])
+    run = assay("verify", "first", "--ranks=2", "--device=cpu", PYTHONPATH=path, **SUMS)
+    assert run.code == 1
+    assert "could not start: exit code 7" in run.checks(status="fail")[0]["reason"]
 
 
 def policy_after_asking_for_batch():

@@ -14,6 +14,7 @@ from xml.etree import ElementTree
 
 import jsonschema
 import pytest
+import yaml
 
 FIXTURES = Path(__file__).parent / "fixtures"
 ROOT = Path(__file__).parents[2]
@@ -352,3 +353,10 @@ def test_a_released_history_is_the_baseline_of_a_night_with_more_worlds(on_ranks
     assert [on_ranks("accept"), night("--ranks", "2")] == [0, 1]
     assert "gloox4" in on_ranks.said
     assert [on_ranks("accept", "20261229-140312"), night("--ranks", "2")] == [0, 0]
+
+
+def test_no_job_of_the_workflow_can_cancel_one_that_waits():
+    workflow = yaml.safe_load((ROOT / ".github/workflows/nightly.yml").read_text())
+    # Unless told to queue, a concurrency group cancels its pending job when another arrives.
+    for scope in (workflow, *workflow["jobs"].values()):
+        assert "concurrency" not in scope or scope["concurrency"].get("queue") == "max"

@@ -36,9 +36,26 @@ def test_each_check_is_a_case_and_only_our_own_can_fail(junit, make):
     assert outcomes(tree, gate=False) == {c["id"]: e for c, e in zip(checks, expected, strict=True)}
     assert tree.find(".//skipped").get("message") == "there is no GPU"
     assert tree.find("*[@name='d']//failure").text == "off by 3\nrepeat: assay verify d"
-    counts = [tree.getroot().get(name) for name in ("tests", "failures", "errors", "skipped")]
-    assert counts == ["7", "2", "0", "1"]  # The gate's finding is the second failure.
+    counts = [tree.getroot().get(name) for name in ("tests", "failures", "errors")]
+    assert counts == ["7", "2", "0"]  # The gate's finding is the second failure.
     assert tree.find("*[@name='a']").get("tests") == "3"
+    assert tree.find("*[@name='c']").get("skipped") == "1"
+
+
+def test_it_has_only_the_attributes_that_jenkins_xunit_schema_allows(junit, make):
+    counted = {"name", "tests", "failures", "errors"}
+    allowed = {
+        "testsuites": counted,
+        "testsuite": counted | {"skipped"},
+        "testcase": {"name", "classname"},
+        "property": {"name", "value"},
+        **{tag: {"type", "message"} for tag in ("failure", "error", "skipped")},
+        **{tag: set() for tag in ("properties", "system-out")},
+    }
+    statuses = ("pass", "fail", "skipped", "diverges")
+    tree = junit(make.report([make.check(name, status=name, reason="why") for name in statuses]))
+    assert [tag.tag for tag in tree.iter() if not set(tag.attrib) <= allowed[tag.tag]] == []
+    assert all(counted <= set(suite.attrib) for suite in tree.iter("testsuite"))
 
 
 def test_a_regression_fails_and_a_waived_one_is_skipped(junit, make):
