@@ -51,14 +51,21 @@ py::object load(Tracker& tracker) {
 
 // A GPU runs behind the host, so a time that may be logged waits for it. Only for the current
 // stream: another may hold a receive whose sender is waiting for this rank.
-py::object now(const py::object& trainer) {
+void wait_for_device(const py::object& trainer) {
   const py::object accelerator = py::getattr(trainer, "accelerator", py::none());
   const py::object device = py::getattr(accelerator, "device", py::none());
   const auto wanted = [&](const Tracker& tracker) { return reports_to(trainer, tracker); };
-  if (THPDevice_Check(device.ptr()) && !device.cast<at::Device>().is_cpu() &&
-      std::ranges::any_of(trackers, wanted) && truthy(accelerator.attr("is_main_process"))) {
-    import("torch.accelerator").attr("current_stream")(device).attr("synchronize")();
+  if (!py::hasattr(device, "type") || !std::ranges::any_of(trackers, wanted)) return;
+  const py::module_ devices = import("torch.accelerator");
+  const py::object with_streams = devices.attr("current_accelerator")();
+  if (!with_streams.is_none() && with_streams.attr("type").equal(device.attr("type")) &&
+      truthy(accelerator.attr("is_main_process"))) {
+    devices.attr("current_stream")(device).attr("synchronize")();
   }
+}
+
+py::object now(const py::object& trainer) {
+  wait_for_device(trainer);
   return import("time").attr("perf_counter")();
 }
 

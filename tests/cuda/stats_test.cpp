@@ -1,5 +1,6 @@
 #include <gtest/gtest.h>
 
+#include <cmath>
 #include <functional>
 #include <tuple>
 
@@ -69,6 +70,17 @@ TEST_F(CudaStats, KeepsASmallSpreadAboutALargeMeanAndIgnoresMaskedNaN) {
   const Array values(numbers, Element::kFloat32);
   const Array weights(some_weights(values.length()), Element::kUInt8, {.skew = 3});
   expect_exact(moments_of(values, weights.view()), values.numbers(), weights.numbers());
+}
+
+TEST_F(CudaStats, ANegativeWeightMakesEveryMomentNaN) {
+  const Array values(uniform(5000, 0, 1), Element::kFloat32);
+  for (const int at : {1, 2500, 4999}) {
+    std::vector<double> numbers(5000, 0);
+    numbers[at - 1] = 1;
+    numbers[at] = -1;
+    const Moments found = moments_of(values, Array(numbers, Element::kFloat32).view());
+    EXPECT_TRUE(std::isnan(found.count) && std::isnan(found.mean) && std::isnan(found.variance));
+  }
 }
 
 TEST_F(CudaStats, BitsDependOnNeitherScheduleNorLayout) {

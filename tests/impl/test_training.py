@@ -121,6 +121,7 @@ def test_a_logged_time_is_the_devices_work_in_the_block(monkeypatch, report_to):
 
     stream = SimpleNamespace(synchronize=synchronize)
     monkeypatch.setattr(torch.accelerator, "current_stream", lambda device: stream)
+    monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda: torch.device("cuda"))
     monkeypatch.setattr(time, "perf_counter", lambda: clock[0])
     tracker = SimpleNamespace(run=object(), log=lambda metrics: logged.extend(metrics.values()))
     monkeypatch.setitem(sys.modules, "wandb", tracker)
