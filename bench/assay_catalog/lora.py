@@ -314,9 +314,9 @@ def _left_behind(which: str, patches: Function, model: Any) -> list[str]:
     return sorted(name for module, names in pairs for name in set(vars(module)) ^ names)
 
 
-def _same(model: nn.Module, other: nn.Module) -> bool:
+def _same(model: nn.Module, other: nn.Module, within: float = 0) -> bool:
     pairs = zip(model.state_dict().values(), other.state_dict().values(), strict=True)
-    return all(torch.allclose(a, b, 0, 0, equal_nan=True) for a, b in pairs)
+    return all(torch.allclose(a, b, 0, within, equal_nan=True) for a, b in pairs)
 
 
 def _as_peft_alone(patches: Function, model: Any) -> list[bool]:
@@ -328,7 +328,7 @@ def _as_peft_alone(patches: Function, model: Any) -> list[bool]:
     alone.unmerge_adapter()
     with patches().unmerge(model):
         model.unmerge_adapter()
-    return [same, _same(model, alone)]
+    return [same, _same(model, alone, within=1e-6)]  # PEFT's subtraction rounds.
 
 
 def _refusal(patches: Function, model: Any, poison: bool = False, **options: Any) -> list[Any]:

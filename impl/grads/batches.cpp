@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "assay/grads/multi_tensor.h"
+#include "assay/operator/storage.h"
 
 namespace assay::grads {
 
@@ -15,6 +16,7 @@ Tensor numbers_of(const Tensor& tensor) {
   if (tensor.layout() != at::kStrided) {
     values = tensor.is_sparse() ? tensor._values() : tensor.values();
   }
+  check_storage("grad_norm", "a gradient", values);
   if (!values.is_complex()) return values;
   return at::view_as_real(values.is_conj() ? values.conj() : values);
 }

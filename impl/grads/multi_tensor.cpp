@@ -12,6 +12,7 @@
 #include "assay/cuda/kernels.h"
 #include "assay/grads/kernel.h"
 #include "assay/operator/accelerator.h"
+#include "assay/operator/storage.h"
 #include "assay/operator/tensors.h"
 
 namespace assay::grads {
@@ -24,6 +25,7 @@ void check_tensors(const char* name, at::TensorList tensors) {
     TORCH_CHECK_TYPE(tensor.is_floating_point() && tensor.layout() == at::kStrided, name,
                      ": needs strided floating-point tensors, got a ", tensor.layout(), " ",
                      tensor.scalar_type());
+    check_storage(name, "a tensor", tensor);
     TORCH_CHECK(tensor.device() == tensors[0].device(), name, ": needs tensors on one device, got ",
                 tensors[0].device(), " and ", tensor.device());
   }

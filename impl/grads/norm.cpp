@@ -15,6 +15,7 @@
 #include "assay/grads/grads.h"
 #include "assay/grads/multi_tensor.h"
 #include "assay/grads/summary.h"
+#include "assay/operator/storage.h"
 
 namespace assay {
 namespace {
@@ -45,6 +46,7 @@ Tensor distinct_numbers(const Tensor& local) {
 
 // Terms may cancel, so they are summed across ranks, in float64, before they are squared.
 Tensor norm_of_terms(const Gradient& gradient, at::Device device) {
+  check_storage("grad_norm", "a gradient", gradient.local);
   const Tensor terms = numbers_of(gradient.local.to_dense().resolve_conj());
   Tensor squares = terms.new_zeros({}, at::kDouble);
   for_each_part(terms, [&](const Tensor& part) {

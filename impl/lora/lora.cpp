@@ -8,6 +8,7 @@
 #include "assay/cuda/kernels.h"
 #include "assay/lora/oriented.h"
 #include "assay/operator/accelerator.h"
+#include "assay/operator/storage.h"
 #include "assay/operator/tensors.h"
 
 namespace assay {
@@ -49,6 +50,7 @@ void check(const Tensor& weight, const Tensor& b, const Tensor& a, double /*scal
     TORCH_CHECK_TYPE(is_kernel_dtype(tensor->scalar_type()) && tensor->layout() == at::kStrided,
                      "lora_merge_: needs strided floating-point tensors of 16 bits or more, got a ",
                      tensor->layout(), " ", tensor->scalar_type());
+    check_storage("lora_merge_", "a matrix", *tensor);
     TORCH_CHECK(tensor->device() == weight.device(),
                 "lora_merge_: needs tensors on one device, got ", weight.device(), " and ",
                 tensor->device());

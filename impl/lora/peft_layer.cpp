@@ -9,6 +9,7 @@
 #include "assay/lora/lora.h"
 #include "assay/lora/patch.h"
 #include "assay/lora/saved.h"
+#include "assay/operator/storage.h"
 #include "assay/operator/tensors.h"
 
 namespace assay::python {
@@ -251,6 +252,7 @@ class Fusable {
   }
 
   Tensor nearby(const Tensor& tensor) {
+    check_storage("patch_lora_merge", "an adapter", tensor);
     if (!tensor.defined() || tensor.device() == weight_.device()) return tensor;
     offloaded_ = true;
     return tensor.to(weight_.device());
@@ -427,6 +429,7 @@ void check_structure(const PeftLayer& layer, const Names& pending, Exact exact) 
                "', which merging would change too; untie them, or leave it out of parameter_group");
   }
   const py::object base = base_of(module);
+  check_storage("patch_lora_merge", "'" + layer.name + "'", plain_parameter(base, "weight"));
   if (const py::object groups = base.attr("__dict__").attr("get")("groups", 1);
       !groups.equal(py::int_(1)) && py::isinstance(module, peft().attr("_ConvNd"))) {
     refuse(PyExc_NotImplementedError, layer,

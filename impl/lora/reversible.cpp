@@ -10,6 +10,7 @@
 #include "assay/lora/oriented.h"
 #include "assay/lora/remainder.h"
 #include "assay/operator/accelerator.h"
+#include "assay/operator/storage.h"
 #include "assay/operator/tensors.h"
 
 namespace assay {
@@ -206,6 +207,7 @@ uint64_t checksum(const Tensor& tensor) {
   TORCH_CHECK_TYPE(is_kernel_dtype(tensor.scalar_type()) && tensor.layout() == at::kStrided,
                    "checksum: needs a strided floating-point tensor of 16 bits or more, got a ",
                    tensor.layout(), " ", tensor.scalar_type());
+  check_storage("checksum", "a tensor", tensor);
   if (tensor.numel() == 0) return 0;
   const at::NoGradGuard no_grad;
   Tensor rows = tensor.dim() < 2 ? tensor.reshape({1, -1}) : tensor.flatten(1);

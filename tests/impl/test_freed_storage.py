@@ -28,6 +28,16 @@ def from_hidden(x, weight, bias, labels):
     return ta.token_stats_from_hidden(x, weight, labels, bias=bias)[0]
 
 
+def clip(grad):
+    model = nn.ParameterList([torch.ones(4, 8)])
+    model[0].grad = grad
+    ta.kai_zhang_clip_grad(model, 1)
+
+
+def merge(weight, a):
+    torch.ops.assay.lora_merge_(weight.detach(), torch.ones(16, 4), a, 1)
+
+
 # Each function, and the kinds of its arguments.
 CALLS = {
     "entropy_from_logits": (ta.entropy_from_logits, "x"),
@@ -44,6 +54,8 @@ WITHOUT_GRADIENT = {
         "labels",
     ),
     "topp 0": (lambda x: ta.top_p_logits(x, 0), "x"),
+    "kai_zhang_clip_grad": (clip, "x"),
+    "lora_merge_": (merge, "weight x"),
     "whiten": (ta.whiten, "x mask"),
     "get_global_statistics": (lambda *args: ta.get_global_statistics(ALONE, *args), "x mask"),
     "RunningMoments": (lambda x: ta.RunningMoments(ALONE).update(x), "x"),

@@ -116,7 +116,7 @@ def test_peft_can_unmerge_what_was_merged_here_and_the_reverse():
 def test_exact_restores_every_bit_and_leaves_nothing(layer, configs, patched):
     model = adapted(layer(), configs=configs).bfloat16()
     before, names = state(model), attributes(model)
-    with patch_lora_merge(model, exact=True):
+    with patch_lora_merge(model, exact=patched or None):
         model.merge_adapter()
     assert merged(model) == [True]
     if patched:

@@ -38,11 +38,12 @@ class ScopedSchedule {
 void run_grid(unsigned blocks, unsigned threads, const std::function<void()>& thread);
 
 // Is given each launch. It runs the grid at once, unless a device with streams has replaced it.
-inline void (*launcher)(void* stream, const std::function<void()>& grid) =
-    [](void*, const std::function<void()>& grid) { grid(); };
+inline void run_at_once(void* /*stream*/, const std::function<void()>& grid) { grid(); }
+inline auto* launcher = &run_at_once;
 
 // Is called with true before each grid runs, and with false after it.
-inline void (*grid_watcher)(bool running) = [](bool) {};
+inline void watch_nothing(bool /*running*/) {}
+inline auto* grid_watcher = &watch_nothing;
 
 // The two meeting points. Every thread of the block, or every lane of the warp, must arrive from
 // the same `line`; otherwise the program aborts. That is stricter than a GPU, which lets threads
