@@ -26,7 +26,24 @@ py::tuple shard_ranges(const std::vector<int64_t>& shape,
 
 void log_loading(const char* level, const std::string& message) {
   if (const Group group = default_group(); group && group->getRank() != 0) return;
-  import("logging").attr("getLogger")("torch_assay.loading").attr(level)("%s", message);
+  import("logging").attr("getLogger")("torch_assay.loading").attr(level)("%s", printable(message));
+}
+
+py::str printable(const std::string& bytes) {
+  return py::bytes(bytes).attr("decode")("utf-8", "backslashreplace");
+}
+
+std::string printable(const py::handle& value) {
+  return py::str(value).attr("encode")("utf-8", "backslashreplace").cast<std::string>();
+}
+
+void require_recent_transformers() {
+  constexpr const char* kLowest = "5.10.1";  // As in pyproject.toml.
+  const py::object found = import("transformers").attr("__version__");
+  const py::object parse = import("packaging.version").attr("parse");
+  if (parse(found) >= parse(kLowest)) return;
+  raise(PyExc_ImportError, c10::str("torch_assay: loading needs transformers ", kLowest,
+                                    " or newer, got ", printable(found), "; upgrade it"));
 }
 
 std::pair<py::object, py::str> find_submodule(const py::object& module, const py::object& name) {

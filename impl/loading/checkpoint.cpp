@@ -3,7 +3,6 @@
 #include <torch/csrc/autograd/python_variable.h>
 
 #include <algorithm>
-#include <array>
 #include <fstream>
 #include <set>
 
@@ -12,13 +11,14 @@ namespace {
 
 namespace fs = std::filesystem;
 
-// In from_pretrained's order.
-constexpr std::array kUsualNames{"model.safetensors", "model.safetensors.index.json",
-                                 "pytorch_model.bin", "pytorch_model.bin.index.json"};
-
 // What Trainer and Accelerate save beside the weights.
 constexpr std::array kTrainingState{"training_args", "optimizer", "scheduler",    "scaler",
                                     "rng_state",     "sampler",   "random_states"};
+
+[[noreturn]] void not_found(const std::string& message) {
+  py::set_error(PyExc_FileNotFoundError, printable(message));
+  throw py::error_already_set();
+}
 
 // Lexical, so that the symbolic links of the Hub's cache still work.
 fs::path inside(const fs::path& folder, const std::string& name, const std::string& named_by) {
@@ -72,15 +72,15 @@ void require_all_shards(const std::vector<fs::path>& paths) {
   for (const fs::path& path : paths) {
     const py::object match = numbered.attr("fullmatch")(to_str(path));
     if (match.is_none()) continue;
-    const auto group = [&](int index) { return std::string(py::str(match.attr("group")(index))); };
+    const auto group = [&](int index) { return printable(match.attr("group")(index)); };
     auto& [found, declared] = found_and_declared[group(1) + "*" + group(3)];
     ++found;
     declared = std::stoi(group(4));
   }
   for (const auto& [pattern, counts] : found_and_declared) {
     if (counts.first >= counts.second) continue;
-    raise(PyExc_FileNotFoundError, c10::str("WeightLoader: needs ", counts.second, " shards named ",
-                                            pattern, ", found ", counts.first));
+    not_found(c10::str("WeightLoader: needs ", counts.second, " shards named ", pattern, ", found ",
+                       counts.first));
   }
 }
 
@@ -105,7 +105,7 @@ std::string first_bytes(const fs::path& path) {
 }
 
 std::map<std::string, CheckpointTensor> open_file(const fs::path& path,
-                                                  std::vector<std::string>& other_keys) {
+                                                  std::map<std::string, py::object>& objects) {
   std::map<std::string, CheckpointTensor> tensors;
   if (path.extension() == ".safetensors") {
     for (auto& [key, stored] : open_safetensors(path).tensors) {
@@ -117,7 +117,7 @@ std::map<std::string, CheckpointTensor> open_file(const fs::path& path,
     const auto [name, value] = item.cast<std::pair<py::object, py::object>>();
     const std::string key = py::str(name);
     if (!THPVariable_Check(value.ptr())) {
-      other_keys.push_back(key);
+      objects[key] = value;
       continue;
     }
     const auto tensor = value.cast<at::Tensor>();
@@ -127,9 +127,29 @@ std::map<std::string, CheckpointTensor> open_file(const fs::path& path,
                                      "' in ", path.string(),
                                      " is meta, sparse, quantized or distributed"));
     }
-    tensors[key] = {{nullptr, 0, tensor.scalar_type(), tensor.sizes().vec()}, tensor.detach()};
+    tensors[key] = {{nullptr, 0, tensor.scalar_type(), tensor.sizes().vec()},
+                    [mapped = tensor.detach()] { return mapped; }};
   }
   return tensors;
+}
+
+CheckpointFiles main_files(const fs::path& folder, const std::optional<std::string>& named) {
+  if (!folder.empty() && !fs::is_directory(folder)) {
+    not_found(c10::str("WeightLoader: No weight files found in ", folder.string(),
+                       ", which is not a folder"));
+  }
+  if (named) return file_or_index(folder, inside(folder, *named, "config.transformers_weights"));
+  for (const char* name : kUsualNames) {
+    if (fs::is_regular_file(folder / name)) return file_or_index(folder, folder / name);
+  }
+  for (const char* extension : {".safetensors", ".bin", ".pt"}) {
+    const std::vector<fs::path> paths = files_ending(folder, extension);
+    if (paths.empty()) continue;
+    require_all_shards(paths);
+    return {paths, {}};
+  }
+  not_found(c10::str("WeightLoader: No weight files found in ", folder.string(),
+                     "; it needs .safetensors, .bin or .pt"));
 }
 
 }  // namespace
@@ -142,23 +162,13 @@ py::str to_str(const fs::path& path) {
   return import("os").attr("fsdecode")(py::bytes(path.string()));
 }
 
-CheckpointFiles choose_files(const fs::path& folder, const std::optional<std::string>& named) {
-  if (!folder.empty() && !fs::is_directory(folder)) {
-    raise(PyExc_FileNotFoundError, c10::str("WeightLoader: No weight files found in ",
-                                            folder.string(), ", which is not a folder"));
+CheckpointFiles choose_files(const fs::path& folder, const NamedFiles& named) {
+  CheckpointFiles files = main_files(folder, named.weights);
+  for (const std::string& name : named.extra) {
+    const fs::path path = inside(folder, name, "config.extra_files");
+    if (fs::exists(path) && std::ranges::count(files.paths, path) == 0) files.paths.push_back(path);
   }
-  if (named) return file_or_index(folder, inside(folder, *named, "config.transformers_weights"));
-  for (const char* name : kUsualNames) {
-    if (fs::is_regular_file(folder / name)) return file_or_index(folder, folder / name);
-  }
-  for (const char* extension : {".safetensors", ".bin", ".pt"}) {
-    const std::vector<fs::path> paths = files_ending(folder, extension);
-    if (paths.empty()) continue;
-    require_all_shards(paths);
-    return {paths, {}};
-  }
-  raise(PyExc_FileNotFoundError, c10::str("WeightLoader: No weight files found in ",
-                                          folder.string(), "; it needs .safetensors, .bin or .pt"));
+  return files;
 }
 
 py::object load_pickle(const fs::path& path, bool map_if_possible) {
@@ -176,7 +186,8 @@ py::object load_pickle(const fs::path& path, bool map_if_possible) {
     if (!error.matches(PyExc_Exception) || error.matches(PyExc_MemoryError)) throw;
     if (error.matches(import("pickle").attr("UnpicklingError"))) {
       const py::object type = error.type();
-      py::raise_from(error, type.ptr(), (subject + " cannot be loaded as weights only").c_str());
+      py::raise_from(error, type.ptr(),
+                     std::string(printable(subject + " cannot be loaded as weights only")).c_str());
       throw py::error_already_set();
     }
     throw CheckpointError(subject +
@@ -189,7 +200,7 @@ py::object load_pickle(const fs::path& path, bool map_if_possible) {
   return state;
 }
 
-Checkpoint open_checkpoint(const fs::path& folder, const std::optional<std::string>& named) {
+Checkpoint open_checkpoint(const fs::path& folder, const NamedFiles& named) {
   const CheckpointFiles files = choose_files(folder, named);
   Checkpoint checkpoint{folder, {}, {}};
   std::map<std::string, const fs::path*> found_in;
@@ -199,8 +210,8 @@ Checkpoint open_checkpoint(const fs::path& folder, const std::optional<std::stri
       const auto listed = unseen.find(key);
       if (listed != unseen.end() && listed->second == path) unseen.erase(listed);
     };
-    std::vector<std::string> other_keys;
-    for (auto& [key, tensor] : open_file(path, other_keys)) {
+    std::map<std::string, py::object> objects;
+    for (auto& [key, tensor] : open_file(path, objects)) {
       see(key);
       if (const auto [earlier, is_new] = found_in.emplace(key, &path); !is_new) {
         const auto listed = files.path_of_key.find(key);
@@ -213,8 +224,8 @@ Checkpoint open_checkpoint(const fs::path& folder, const std::optional<std::stri
       }
       checkpoint.tensors[key] = std::move(tensor);
     }
-    std::ranges::for_each(other_keys, see);
-    std::ranges::move(other_keys, std::back_inserter(checkpoint.other_keys));
+    for (const auto& entry : objects) see(entry.first);
+    checkpoint.objects.merge(objects);
   }
   if (!unseen.empty()) {
     const auto& [key, path] = *unseen.begin();

@@ -12,10 +12,9 @@ class UnshardedClasses {
   explicit UnshardedClasses(const ModelState& state) {
     for (const ModuleNode& node : state.nodes()) {
       if (!class_has(node.module, "base_model_prefix")) continue;
-      const py::type sharded = py::type::of(node.module);
-      const py::tuple bases = sharded.attr("__bases__");
-      if (bases.size() != 2 || !py::hasattr(bases[0], "_get_fsdp_state")) continue;
-      node.module.attr("__class__") = bases[1];
+      const py::type sharded = py::type::of(node.module), plain = unsharded_class(node.module);
+      if (plain.is(sharded)) continue;
+      node.module.attr("__class__") = plain;
       changed_.emplace_back(node.module, sharded);
     }
   }
@@ -64,7 +63,7 @@ KeyMatcher::KeyMatcher(const ModelState& state) : state_(state) {
   }
 }
 
-KeyMatch KeyMatcher::with_any_prefix(const std::string& name) const {
+std::vector<std::string> KeyMatcher::spellings(const std::string& name) const {
   std::vector<std::string> candidates{name};
   if (!base_prefix_.empty()) {
     if (name.starts_with(base_prefix_)) candidates.push_back(name.substr(base_prefix_.size()));
@@ -73,7 +72,11 @@ KeyMatch KeyMatcher::with_any_prefix(const std::string& name) const {
   // Saved from inside DistributedDataParallel.
   constexpr std::string_view kModule = "module.";
   if (name.starts_with(kModule)) candidates.push_back(name.substr(kModule.size()));
-  for (const std::string& candidate : candidates) {
+  return candidates;
+}
+
+KeyMatch KeyMatcher::with_any_prefix(const std::string& name) const {
+  for (const std::string& candidate : spellings(name)) {
     if (Weight* weight = state_.find(candidate)) return {candidate, weight, {}, 0};
   }
   return {name, nullptr, {}, 0};

@@ -22,6 +22,12 @@ class KeyMatcher {
   // Some renamings have state, so give keys in `natural_less` order, as transformers does.
   KeyMatch match(const std::string& key) const;
 
+  // The name, and what it would be in a model with or without a head.
+  std::vector<std::string> spellings(const std::string& name) const;
+
+  // Empty or ending in a dot.
+  const std::string& base_prefix() const { return base_prefix_; }
+
   // Those of these names that transformers would report.
   std::vector<std::string> reported_missing(const std::vector<std::string>& names) const;
   std::vector<std::string> reported_unexpected(const std::vector<std::string>& names) const;

@@ -5,28 +5,11 @@
 #include <algorithm>
 #include <set>
 
-#include "assay/loading/key_matcher.h"
+#include "assay/loading/adapters.h"
+#include "assay/loading/load_hooks.h"
 
 namespace assay::python {
 namespace {
-
-struct Source {
-  std::string key;
-  const CheckpointTensor* tensor = nullptr;
-  KeyMatch match;
-
-  const std::vector<int64_t>& shape() const { return tensor->stored.shape; }
-};
-
-using Sources = std::vector<Source>;
-using Matches = std::unordered_map<const Weight*, Sources>;
-
-std::string keys_text(const Sources& sources) {
-  std::vector<std::string> keys;
-  keys.reserve(sources.size());
-  for (const Source& source : sources) keys.push_back(source.key);
-  return names_text(keys);
-}
 
 // A key of the same module with a name such as `weight_scale_inv`, `scale` or `weight._scale`.
 const std::string* scale_beside(const std::string& key, const std::set<std::string>& unused) {
@@ -65,113 +48,30 @@ void check_dtype(const Weight& weight, const Source& source, const std::set<std:
   }
 }
 
-void check_shape(const Weight& weight, const Sources& sources, const std::vector<int64_t>& shape) {
-  if (shape == weight.shape) return;
-  const std::string from =
-      sources.front().key == weight.name() ? "" : " (from " + keys_text(sources) + ")";
-  throw CheckpointError(c10::str("'", weight.name(), "' has shape ", shape_text(weight.shape),
-                                 " in the model and ", shape_text(shape), " in the checkpoint",
-                                 from));
-}
-
-// The conversions that only place stored tensors side by side, and so can be read shard by shard.
-struct Assembly {
-  std::optional<int64_t> stack_dim, concatenate_dim;
-};
-
-Assembly assembly_of(const Weight& weight, const Sources& sources) {
-  const py::object& converter = sources.front().match.converter;
-  const auto dim_of = [&](const py::handle& operation) {
-    return at::maybe_wrap_dim(operation.attr("dim").cast<int64_t>(), std::ssize(weight.shape));
+// Reads a stretch of the flattened tensor at a time.
+std::function<at::Tensor(int64_t, int64_t)> stretches_of(const CheckpointTensor& tensor,
+                                                         const at::Tensor& loaded) {
+  if (loaded.defined()) {
+    return [flat = loaded.reshape(-1)](int64_t begin, int64_t length) {
+      return flat.narrow(0, begin, length).clone(at::MemoryFormat::Contiguous);
+    };
+  }
+  return [&tensor](int64_t begin, int64_t length) {
+    StoredTensor stretch = tensor.stored;
+    stretch.offset += begin * static_cast<int64_t>(at::elementSize(stretch.dtype));
+    stretch.shape = {length};
+    return read_tensor(stretch);
   };
-  Assembly assembly;
-  std::vector<std::string> names;
-  bool possible = py::len(converter.attr("target_patterns")) == 1;
-  for (const py::handle operation : converter.attr("operations")) {
-    const std::string& name =
-        names.emplace_back(py::type::handle_of(operation).attr("__name__").cast<std::string>());
-    if (name == "MergeModulelist" && names.size() == 1) {
-      assembly.stack_dim = dim_of(operation);
-    } else if (name == "Concatenate" && !assembly.concatenate_dim) {
-      assembly.concatenate_dim = dim_of(operation);
-    } else {
-      // This transposition applies only to a tensor that does not fit as it is.
-      possible &= name == "Transpose" && truthy(operation.attr("check_dims")) &&
-                  sources.size() == 1 && sources.front().shape() == weight.shape;
-    }
-  }
-  if (!possible) {
-    throw CheckpointError(c10::str("'", weight.name(), "' needs the conversion ",
-                                   c10::Join(" + ", names), " of ", keys_text(sources),
-                                   ", which cannot be read shard by shard; convert it with "
-                                   "save_pretrained(save_original_format=False)"));
-  }
-  return assembly;
-}
-
-std::vector<Piece> assemble(const Weight& weight, Sources sources) {
-  const auto [stack_dim, concatenate_dim] = assembly_of(weight, sources);
-  std::ranges::stable_sort(sources, {}, [](const Source& source) { return source.match.pattern; });
-  const auto mismatch = [&] {
-    return CheckpointError(c10::str("'", weight.name(), "' of shape ", shape_text(weight.shape),
-                                    " cannot be put together from ", keys_text(sources),
-                                    ": some are absent or differ in shape"));
-  };
-
-  std::vector<Piece> pieces;
-  std::vector<int64_t> total;
-  // A block is what gets concatenated: the stack of one pattern's tensors, or else one tensor.
-  for (size_t begin = 0, end = 0; begin < sources.size(); begin = end) {
-    const Source& first = sources[begin];
-    end = begin + 1;
-    while (stack_dim && end < sources.size() && sources[end].match.pattern == first.match.pattern) {
-      if (sources[end++].shape() != first.shape()) throw mismatch();
-    }
-    std::vector<int64_t> block = first.shape();
-    if (block.size() + (stack_dim ? 1 : 0) != weight.shape.size()) throw mismatch();
-    if (stack_dim) block.insert(block.begin() + *stack_dim, static_cast<int64_t>(end - begin));
-
-    int64_t offset = 0;
-    if (begin == 0) {
-      total = block;
-    } else {
-      if (!concatenate_dim) throw mismatch();
-      offset = std::exchange(total[*concatenate_dim], block[*concatenate_dim]);
-      if (total != block) throw mismatch();
-      total[*concatenate_dim] += offset;
-    }
-    for (size_t index = begin; index < end; ++index) {
-      Piece& piece = pieces.emplace_back(Piece{sources[index].tensor, {}});
-      if (stack_dim) {
-        const int64_t at =
-            static_cast<int64_t>(index - begin) + (stack_dim == concatenate_dim ? offset : 0);
-        piece.box.emplace_back(*stack_dim, Range{at, at + 1});
-      }
-      if (concatenate_dim && concatenate_dim != stack_dim) {
-        piece.box.emplace_back(*concatenate_dim, Range{offset, offset + block[*concatenate_dim]});
-      }
-    }
-  }
-  check_shape(weight, sources, total);
-  return pieces;
-}
-
-at::Tensor stretch_of(const CheckpointTensor& tensor, int64_t begin, int64_t length) {
-  if (tensor.mapped.defined()) {
-    return tensor.mapped.reshape(-1).narrow(0, begin, length).clone(at::MemoryFormat::Contiguous);
-  }
-  StoredTensor stretch = tensor.stored;
-  stretch.offset += begin * static_cast<int64_t>(at::elementSize(stretch.dtype));
-  stretch.shape = {length};
-  return read_tensor(stretch);
 }
 
 // Reads both in full if they are equal: a sample would miss a head with a few retrained rows.
 bool same_values(const CheckpointTensor& a, const CheckpointTensor& b) {
   if (a.stored.shape != b.stored.shape) return false;
   const bool same_dtype = a.stored.dtype == b.stored.dtype;
-  if (same_dtype && a.mapped.defined() && b.mapped.defined() && a.mapped.is_set_to(b.mapped))
-    return true;
+  const at::Tensor whole_a = a.load ? a.load() : at::Tensor();
+  const at::Tensor whole_b = b.load ? b.load() : at::Tensor();
+  if (same_dtype && a.load && b.load && whole_a.is_set_to(whole_b)) return true;
+  const auto of_a = stretches_of(a, whole_a), of_b = stretches_of(b, whole_b);
   const auto comparable = [&](const at::Tensor& values) {
     return same_dtype ? values.view(at::kByte) : values.to(at::kComplexDouble);
   };
@@ -179,182 +79,322 @@ bool same_values(const CheckpointTensor& a, const CheckpointTensor& b) {
   const int64_t elements = c10::multiply_integers(a.stored.shape);
   for (int64_t begin = 0; begin < elements; begin += kLength) {
     const int64_t length = std::min(kLength, elements - begin);
-    if (!at::equal(comparable(stretch_of(a, begin, length)),
-                   comparable(stretch_of(b, begin, length))))
-      return false;
+    if (!at::equal(comparable(of_a(begin, length)), comparable(of_b(begin, length)))) return false;
   }
   return true;
 }
 
-// Of several keys for one tensor, the one for the tie's source wins, then the one spelt exactly.
-// Another that differs from it gets a weight of its own, if the tie is one that a config declares.
-void keep_one_key(ModelState& state, const Weight& weight, Matches& matched, LoadPlan& plan) {
-  Sources sources = matched.at(&weight);
-  std::ranges::stable_sort(sources, {}, [&](const Source& source) {
-    return std::tuple(!weight.slots.front().answers_to(source.match.name),
-                      source.match.name != weight.name(), source.key != source.match.name);
-  });
-  matched[&weight] = {sources.front()};
-  for (const Source& other : std::span(sources).subspan(1)) {
-    // An earlier key may have untied this one's name.
-    const Source chosen = matched.at(state.find(other.match.name)).front();
-    if (same_values(*other.tensor, *chosen.tensor)) continue;
-    const std::string differ =
-        c10::str("'", chosen.key, "' and '", other.key, "' differ in the checkpoint");
-    if (const Weight* apart = state.untie(other.match.name, chosen.match.name)) {
-      matched[apart] = {other};
-      plan.warnings.push_back(differ + ", so they are not tied as the config asks");
-    } else {
-      plan.used_keys.erase(other.key);
-      plan.unexpected.push_back(other.key);
-      plan.warnings.push_back(differ +
-                              " but are one tensor in the model, so only the first is loaded");
+bool converts(const Source& source) { return static_cast<bool>(source.match.converter); }
+
+// Such an operation makes its own use of packed integers and their scales.
+bool dequantizes(const Source& source) {
+  return converts(source) &&
+         printable(source.match.converter.attr("operations")).find("Dequantize") !=
+             std::string::npos;
+}
+
+class Planner {
+ public:
+  Planner(ModelState& state, const Checkpoint& checkpoint, LoadPlan& plan)
+      : state_(state), checkpoint_(checkpoint), matcher_(state), plan_(plan) {}
+
+  void run() {
+    match_keys();
+    for (const auto& entry : by_converted_name_) convert(entry.second);
+    // A copy, since untying adds weights.
+    for (Weight* weight : std::vector<Weight*>(state_.weights())) {
+      if (matched_.contains(weight)) attempt(*weight, [&] { keep_one_key(*weight); });
+    }
+    for (Weight* weight : state_.weights()) {
+      if (!refused_.contains(weight)) attempt(*weight, [&] { place(*weight); });
+    }
+    report_missing();
+    report_unused();
+
+    const std::string subject = "WeightLoader: the checkpoint in " + checkpoint_.folder.string();
+    if (!problems_.empty()) {
+      throw CheckpointError(subject + " does not fit the model:" + names_text(problems_));
+    }
+    if (matched_.empty() && !plan_.absent.empty()) {
+      throw CheckpointError(
+          c10::str(subject, " has no key that matches the model. The model needs ",
+                   names_text(plan_.absent), "; the checkpoint has ",
+                   plan_.unexpected.empty() ? "none" : names_text(plan_.unexpected)));
     }
   }
-}
 
-std::vector<Piece> pieces_of(const Weight& weight, const Sources& sources) {
-  const py::object& converter = sources.front().match.converter;
-  const auto differs = [&](const Source& source) { return !source.match.converter.is(converter); };
-  if (std::ranges::any_of(sources, differs)) {
-    throw CheckpointError(
-        c10::str("'", weight.name(), "' is stored in more than one form: ", keys_text(sources)));
-  }
-  if (converter) return assemble(weight, sources);
-  check_shape(weight, sources, sources.front().shape());
-  return {Piece{sources.front().tensor, {}}};
-}
-
-Matches match_keys(const KeyMatcher& matcher, const Checkpoint& checkpoint, LoadPlan& plan,
-                   std::set<std::string>& unused) {
-  std::vector<std::string> keys;
-  keys.reserve(checkpoint.tensors.size());
-  for (const auto& entry : checkpoint.tensors) keys.push_back(entry.first);
-  std::ranges::sort(keys, natural_less);
-
-  Matches matched;
-  std::vector<std::string> unused_keys, unused_names;
-  for (const std::string& key : keys) {
-    const Source source{key, &checkpoint.tensors.at(key), matcher.match(key)};
-    const Weight* weight = source.match.weight;
-    // A stale copy of a derived buffer, such as a mask for another length, is no error.
-    if (weight != nullptr && (weight->is_persistent || weight->shape == source.shape())) {
-      matched[weight].push_back(source);
-      plan.used_keys.insert(key);
-    } else {
-      unused_keys.push_back(key);
-      unused_names.push_back(source.match.name);
+ private:
+  // Problems are collected, so that one error names them all.
+  void attempt(const Weight& weight, const std::function<void()>& step) {
+    try {
+      step();
+    } catch (const CheckpointError& problem) {
+      problems_.push_back(std::string("\n  ") + problem.what());
+      refused_.insert(&weight);
     }
   }
-  // transformers' patterns are for renamed keys, but the report gives them as they are stored.
-  const std::vector<std::string> reported = matcher.reported_unexpected(unused_names);
-  const std::set<std::string> is_reported(reported.begin(), reported.end());
-  for (size_t index = 0; index < unused_keys.size(); ++index) {
-    if (is_reported.contains(unused_names[index])) plan.unexpected.push_back(unused_keys[index]);
+
+  // A buffer that is not saved is derived from the config, so a stored copy may be stale. It is of
+  // use only where nothing else can give the buffer values.
+  bool is_loaded(const Weight& weight, const Source& source) const {
+    return weight.is_persistent || (!weight.had_values && state_.node_of(weight).pretrained < 0 &&
+                                    weight.shape == source.shape());
   }
-  unused.insert(unused_keys.begin(), unused_keys.end());
-  return matched;
-}
+
+  void match_keys() {
+    std::vector<std::string> keys;
+    for (const auto& entry : checkpoint_.tensors) keys.push_back(entry.first);
+    for (const auto& entry : checkpoint_.objects) keys.push_back(entry.first);
+    std::ranges::sort(keys, natural_less);
+
+    Sources used, spare;
+    for (const std::string& key : keys) {
+      const auto stored = checkpoint_.tensors.find(key);
+      const bool is_tensor = stored != checkpoint_.tensors.end();
+      const Source source{key, is_tensor ? &stored->second : nullptr, matcher_.match(key)};
+      const Weight* weight = source.match.weight;
+      (is_tensor && weight != nullptr && is_loaded(*weight, source) ? used : spare)
+          .push_back(source);
+    }
+    if (!spare.empty()) find_other_uses(spare, used);
+
+    std::set<std::string> unused;
+    for (const Source& source : unused_) unused.insert(source.key);
+    for (const Source& source : used) {
+      const Weight& weight = *source.match.weight;
+      if (!dequantizes(source)) attempt(weight, [&] { check_dtype(weight, source, unused); });
+      (converts(source) ? by_converted_name_[source.match.name] : matched_[&weight])
+          .push_back(source);
+      plan_.used_keys.insert(source.key);
+    }
+  }
+
+  // A key that names none of the model's tensors may be a module's extra state, or the one stored
+  // end of a tie whose other end is here.
+  void find_other_uses(const Sources& spare, Sources& used) {
+    const auto extra_states = modules_with_extra_state(state_);
+    std::set<const Weight*> stored;
+    for (const Source& source : used) stored.insert(source.match.weight);
+    const auto use_as = [&](const Source& source, const std::string& name) {
+      if (const auto found = extra_states.find(name); found != extra_states.end()) {
+        plan_.extra_states.emplace_back(found->second, source.key);
+        plan_.used_keys.insert(source.key);
+        return true;
+      }
+      Weight* tied = state_.tied_to_absent(name);
+      if (tied == nullptr || source.tensor == nullptr || !stored.insert(tied).second) return false;
+      used.push_back({source.key, source.tensor, {tied->name(), tied, {}, 0}});
+      return true;
+    };
+    for (const Source& source : spare) {
+      const auto fits = [&](const std::string& name) { return use_as(source, name); };
+      if (std::ranges::none_of(matcher_.spellings(source.match.name), fits)) {
+        unused_.push_back(source);
+      }
+    }
+  }
+
+  void convert(const Sources& sources) {
+    const Weight& first = *sources.front().match.weight;
+    if (refused_.contains(&first)) return;
+    attempt(first, [&] {
+      for (const Source& source :
+           is_assembly(sources) ? sources : convert_whole(state_, sources, plan_.converted)) {
+        matched_[source.match.weight].push_back(source);
+      }
+    });
+  }
+
+  // Of several keys for one tensor, the one for the tie's source wins, then the one spelt exactly.
+  // Another that differs from it gets a weight of its own, if the tie is one that a config
+  // declares.
+  void keep_one_key(const Weight& weight) {
+    Sources sources = matched_.at(&weight);
+    if (sources.size() == 1 || refused_.contains(&weight) ||
+        std::ranges::any_of(sources, converts)) {
+      return;
+    }
+    std::ranges::stable_sort(sources, {}, [&](const Source& source) {
+      return std::tuple(!weight.slots.front().answers_to(source.match.name),
+                        source.match.name != weight.name(), source.key != source.match.name);
+    });
+    matched_[&weight] = {sources.front()};
+    for (const Source& other : std::span(sources).subspan(1)) {
+      // An earlier key may have untied this one's name.
+      const Source chosen = matched_.at(state_.find(other.match.name)).front();
+      if (same_values(*other.tensor, *chosen.tensor)) continue;
+      const Weight* apart = state_.untie(other.match.name, chosen.match.name);
+      if (apart == nullptr) {
+        throw CheckpointError(differ(chosen, other) +
+                              " but are one tensor in the model; give each its own Parameter, or "
+                              "remove one from the checkpoint");
+      }
+      matched_[apart] = {other};
+      warn_of_untying(chosen, other);
+    }
+  }
+
+  static std::string differ(const Source& a, const Source& b) {
+    return c10::str("'", a.key, "' and '", b.key, "' differ in the checkpoint");
+  }
+
+  void warn_of_untying(const Source& a, const Source& b) {
+    plan_.warnings.push_back(differ(a, b) + ", so they are not tied as the config asks");
+  }
+
+  // Its own keys, or else those of the weight that it is to equal. Null if there are none.
+  const Sources* sources_of(const Weight* weight) const {
+    if (weight == nullptr) return nullptr;
+    for (const Weight* stored : {weight, static_cast<const Weight*>(weight->twin)}) {
+      if (const auto found = matched_.find(stored); found != matched_.end()) return &found->second;
+    }
+    return sources_of(state_.original_of(*weight));
+  }
+
+  void place(Weight& weight) {
+    if (matched_.contains(&weight) && matched_.contains(weight.twin)) {
+      const Source &own = matched_.at(&weight).front(), &other = matched_.at(weight.twin).front();
+      if (!same_values(*own.tensor, *other.tensor)) {
+        warn_of_untying(own, other);
+        std::exchange(weight.twin, nullptr)->twin = nullptr;
+      }
+    }
+    const Sources* sources = sources_of(&weight);
+    if (sources == nullptr) {
+      // transformers computes its buffers again, whatever the constructor or a cast left in them.
+      if (weight.is_parameter || !weight.had_values || state_.node_of(weight).pretrained >= 0) {
+        plan_.to_initialize.push_back(&weight);
+      }
+      if (weight.is_persistent) absent_.push_back(&weight);
+      return;
+    }
+    plan_.found.insert(weight.name());
+    if (state_.is_adapter(weight)) stored_adapters_.insert(adapter_name(state_, weight));
+    std::vector<Piece> pieces = pieces_of(weight, *sources);
+    if (std::optional<Shard> shard = local_shard(weight.tensor, weight.name())) {
+      plan_.reads.push_back({&weight, std::move(*shard), std::move(pieces)});
+    }
+  }
+
+  // A base model's checkpoint was never to hold adapters, or PEFT's copies of its modules.
+  void report_missing() {
+    std::vector<std::string> names;
+    for (const Weight* weight : absent_) {
+      plan_.absent.push_back(weight->name());
+      const bool is_expected = state_.is_adapter(*weight)
+                                   ? stored_adapters_.contains(adapter_name(state_, *weight))
+                                   : state_.original_of(*weight) == nullptr;
+      if (is_expected) names.push_back(weight->slots.front().base_name);
+    }
+    plan_.missing = matcher_.reported_missing(names);
+  }
+
+  // A key beside a missing weight is that weight in a form that the model cannot use, such as
+  // GPTQ's `qweight`. Keys of modules that the model lacks are only unexpected.
+  void report_unused() {
+    // transformers' patterns are for renamed keys, but the report gives them as they are stored.
+    std::vector<std::string> names;
+    for (const Source& source : unused_) names.push_back(source.match.name);
+    const std::vector<std::string> reported = matcher_.reported_unexpected(names);
+    const std::set<std::string> is_reported(reported.begin(), reported.end());
+
+    std::set<std::string> modules;
+    if (!plan_.missing.empty()) {
+      for (const ModuleNode& node : state_.nodes()) modules.insert(node.base_prefix);
+    }
+    std::map<std::string, std::vector<std::string>> keys_in;
+    for (const Source& source : unused_) {
+      if (!is_reported.contains(source.match.name)) continue;
+      plan_.unexpected.push_back(source.key);
+      if (source.match.weight != nullptr && !source.match.weight->is_persistent) continue;
+      if (const auto module = owner_of(source.match.name, modules)) {
+        keys_in[*module].push_back(source.key);
+      }
+    }
+    for (const std::string& name : plan_.missing) {
+      const auto found = keys_in.find(module_of(name));
+      if (found == keys_in.end()) continue;
+      constexpr size_t kShown = 3;
+      found->second.resize(std::min(found->second.size(), kShown));
+      problems_.push_back(c10::str("\n  '", name, "' is missing, and the model has no use for ",
+                                   names_text(found->second),
+                                   " beside it; dequantise or convert the checkpoint first"));
+    }
+  }
+
+  // The deepest of the modules that a name is in. Being in the root, or in the base model, says
+  // nothing of a name with further modules in it: so is every key of a part that the model lacks.
+  std::optional<std::string> owner_of(const std::string& key,
+                                      const std::set<std::string>& modules) const {
+    std::optional<std::string> owner;
+    for (const std::string& name : matcher_.spellings(key)) {
+      std::string module = module_of(name);
+      const std::string direct = module;
+      while (!module.empty() && !modules.contains(module)) {
+        module = module_of(module.substr(0, module.size() - 1));
+      }
+      const bool is_top = module.empty() || module == matcher_.base_prefix();
+      if ((!is_top || module == direct) && (!owner || module.size() > owner->size()))
+        owner = module;
+    }
+    return owner;
+  }
+
+  static std::string module_of(const std::string& name) {
+    return name.substr(0, name.rfind('.') + 1);
+  }
+
+  ModelState& state_;
+  const Checkpoint& checkpoint_;
+  const KeyMatcher matcher_;
+  LoadPlan& plan_;
+  std::unordered_map<const Weight*, Sources> matched_;
+  std::map<std::string, Sources> by_converted_name_;
+  Sources unused_;
+  std::vector<const Weight*> absent_;
+  std::set<std::string> stored_adapters_;
+  std::set<const Weight*> refused_;
+  std::vector<std::string> problems_;
+};
 
 }  // namespace
 
 LoadPlan plan_load(ModelState& state, const Checkpoint& checkpoint) {
-  const KeyMatcher matcher(state);
   LoadPlan plan;
-  plan.unexpected = checkpoint.other_keys;
-  std::set<std::string> unused;
-  Matches matched = match_keys(matcher, checkpoint, plan, unused);
-
-  std::vector<std::string> problems;
-  std::set<const Weight*> refused;
-  // A copy, since untying adds weights.
-  for (const Weight* weight : std::vector<Weight*>(state.weights())) {
-    if (!matched.contains(weight)) continue;
-    const Sources& sources = matched.at(weight);
-    const auto converts = [](const Source& source) {
-      return static_cast<bool>(source.match.converter);
-    };
-    try {
-      for (const Source& source : sources) check_dtype(*weight, source, unused);
-      if (sources.size() > 1 && std::ranges::none_of(sources, converts))
-        keep_one_key(state, *weight, matched, plan);
-    } catch (const CheckpointError& problem) {
-      problems.push_back(std::string("\n  ") + problem.what());
-      refused.insert(weight);
-    }
-  }
-
-  for (Weight* weight : state.weights()) {
-    if (refused.contains(weight)) continue;
-    auto found = matched.find(weight);
-    if (weight->twin != nullptr && !weight->twin->slots.empty()) {
-      if (found == matched.end()) found = matched.find(weight->twin);
-      if (weight->name() < weight->twin->name()) {
-        plan.warnings.push_back(c10::str("'", weight->name(), "' and '", weight->twin->name(),
-                                         "' are sharded differently, so they cannot be tied"));
-      }
-    }
-    if (found == matched.end()) {
-      if (weight->is_persistent) plan.missing.push_back(weight->name());
-      if (weight->is_parameter || !weight->had_values) plan.to_initialize.push_back(weight);
-      continue;
-    }
-    plan.found.insert(weight->name());
-    try {
-      std::vector<Piece> pieces = pieces_of(*weight, found->second);
-      if (std::optional<Shard> shard = local_shard(weight->tensor, weight->name())) {
-        plan.reads.push_back({weight, std::move(*shard), std::move(pieces)});
-      }
-    } catch (const CheckpointError& problem) {
-      problems.push_back(std::string("\n  ") + problem.what());
-    }
-  }
-
-  const std::string subject = "WeightLoader: the checkpoint in " + checkpoint.folder.string();
-  if (matched.empty() && !plan.missing.empty()) {
-    throw CheckpointError(c10::str(subject, " has no key that matches the model. The model needs ",
-                                   names_text(plan.missing), "; the checkpoint has ",
-                                   plan.unexpected.empty() ? "none" : names_text(plan.unexpected)));
-  }
-  if (!problems.empty()) {
-    throw CheckpointError(subject + " does not fit the model:" + names_text(problems));
-  }
-  plan.absent = plan.missing;
-  plan.missing = matcher.reported_missing(plan.absent);
+  Planner(state, checkpoint, plan).run();
   return plan;
 }
 
-void read_planned(const LoadPlan& plan, const ReadProgress& progress) {
+void read_planned(const LoadPlan& plan, const Checkpoint& checkpoint,
+                  const ReadProgress& progress) {
   std::vector<ShardRead> from_files;
-  std::vector<std::pair<ShardRead, at::Tensor>> from_pickles;
-  int64_t pickled_bytes = 0;
+  std::vector<std::pair<ShardRead, const CheckpointTensor*>> from_wholes;
+  const auto bytes_of = [](const ShardRead& read) {
+    return read.destination.numel() * static_cast<int64_t>(at::elementSize(read.source.dtype));
+  };
+  int64_t total = 0, file_bytes = 0;
   for (const auto& [weight, shard, pieces] : plan.reads) {
     const at::Tensor local = local_tensor(weight->tensor);
-    if (local.numel() == 0) continue;
     for (const Piece& piece : pieces) {
       ShardRead read{piece.source->stored, shard, local};
       for (const auto& [dim, range] : piece.box) {
+        if (local.numel() == 0) break;  // FSDP may have given it another shape.
         const int64_t begin = shard.local_index(dim, range.begin);
         read.destination =
             read.destination.narrow(dim, begin, shard.local_index(dim, range.end) - begin);
         read.shard = read.shard.narrow(dim, range);
       }
-      if (read.destination.numel() == 0) continue;
-      if (const at::Tensor& mapped = piece.source->mapped; mapped.defined()) {
-        pickled_bytes += read.destination.numel() * mapped.element_size();
-        from_pickles.emplace_back(std::move(read), mapped);
-      } else {
+      total += bytes_of(read);
+      if (piece.source->load) {
+        // Even for an empty shard, since a conversion holds each result until it is taken.
+        from_wholes.emplace_back(std::move(read), piece.source);
+      } else if (read.destination.numel() > 0) {
+        file_bytes += bytes_of(read);
         from_files.push_back(std::move(read));
       }
     }
   }
 
-  int64_t file_bytes = 0;
-  for (const ShardRead& read : from_files) {
-    file_bytes +=
-        read.destination.numel() * static_cast<int64_t>(at::elementSize(read.source.dtype));
-  }
-  const int64_t total = file_bytes + pickled_bytes;
   {
     const py::gil_scoped_release released;
     read_shards(from_files, [&](int64_t done, int64_t /*total*/) {
@@ -363,11 +403,19 @@ void read_planned(const LoadPlan& plan, const ReadProgress& progress) {
     });
   }
   int64_t done = file_bytes;
-  for (const auto& [read, mapped] : from_pickles) {
+  for (const auto& [read, source] : from_wholes) {
     progress(done, total);
+    const at::Tensor whole = source->load();
+    if (read.destination.numel() == 0) continue;
     const py::gil_scoped_release released;
-    copy_to_shard(mapped.reshape(read.shard.shape()), read.shard, read.destination);
-    done += read.destination.numel() * mapped.element_size();
+    copy_to_shard(whole.reshape(read.shard.shape()), read.shard, read.destination);
+    done += bytes_of(read);
+  }
+  for (const auto& [module, key] : plan.extra_states) {
+    const auto stored = checkpoint.tensors.find(key);
+    module.attr("set_extra_state")(stored == checkpoint.tensors.end()
+                                       ? checkpoint.objects.at(key)
+                                       : py::cast(stored->second.whole().clone()));
   }
   progress(total, total);
 }

@@ -1,20 +1,13 @@
 #pragma once
 
+#include <deque>
 #include <set>
 #include <string>
 #include <vector>
 
-#include "assay/loading/checkpoint.h"
-#include "assay/loading/model_state.h"
-#include "assay/loading/read.h"
+#include "assay/loading/conversion.h"
 
 namespace assay::python {
-
-// A stored tensor, and the box of a model's tensor that it fills.
-struct Piece {
-  const CheckpointTensor* source = nullptr;
-  std::vector<std::pair<int64_t, Range>> box;  // Dimensions that are not listed are whole.
-};
 
 struct PlannedWeight {
   Weight* weight = nullptr;
@@ -25,6 +18,8 @@ struct PlannedWeight {
 // Points into the model's state and the checkpoint, which must outlive it.
 struct LoadPlan {
   std::vector<PlannedWeight> reads;
+  std::deque<CheckpointTensor> converted;
+  std::vector<std::pair<py::object, std::string>> extra_states;  // A module, and its key.
   std::vector<Weight*> to_initialize;
   std::vector<std::string> missing, unexpected;  // As they would be reported by this rank alone.
   // For comparing with other ranks: the keys that are read, and whether each weight is stored.
@@ -37,7 +32,8 @@ struct LoadPlan {
 // alone. Throws CheckpointError for a checkpoint that does not fit.
 LoadPlan plan_load(ModelState& state, const Checkpoint& checkpoint);
 
-// Fills the planned tensors, which must have memory by now. `progress` is called with the GIL.
-void read_planned(const LoadPlan& plan, const ReadProgress& progress);
+// Fills the planned tensors, which must have memory by now, and sets modules' extra state.
+// `progress` is called with the GIL.
+void read_planned(const LoadPlan& plan, const Checkpoint& checkpoint, const ReadProgress& progress);
 
 }  // namespace assay::python

@@ -1,4 +1,4 @@
-#include "assay/loading/bindings.h"
+#include "assay/loading/model_config.h"
 #include "assay/python/define.h"
 
 namespace assay::python {
@@ -33,7 +33,8 @@ void initialize(const py::object& self, const py::object& model_args, const py::
 }
 
 py::object load_config(const py::object& self) {
-  log_loading("info", "Loading the config of " + std::string(py::str(self.attr("model_path"))));
+  require_recent_transformers();
+  log_loading("info", "Loading the config of " + printable(self.attr("model_path")));
   const bool eager = context_parallel_size(self) > py::int_(1);
   self.attr("hf_config") =
       import("transformers")
@@ -70,7 +71,7 @@ py::tuple create_on_cpu(const py::object& self, const py::object& model_cls) {
     log_loading("info", "Creating a model with random weights on the CPU");
     return py::make_tuple(from_config(self, model_cls, false), py::none());
   }
-  log_loading("info", "Loading " + std::string(py::str(self.attr("model_path"))) + " on the CPU");
+  log_loading("info", "Loading " + printable(self.attr("model_path")) + " on the CPU");
   const py::dict options("config"_a = self.attr("hf_config"), "dtype"_a = dtype_of(self),
                          "device_map"_a = "cpu");
   if (model_cls.is_none()) options["trust_remote_code"] = self.attr("trust_remote_code");
@@ -89,7 +90,10 @@ py::tuple create_on_meta(const py::object& self, const py::object& model_cls) {
     build = import("transformers.initialization").attr("no_init_weights")()(build);
   }
   build = import("torch_assay._C.loading").attr("init_empty_weights")()(build);
-  return py::make_tuple(build(), scratch ? py::none() : py::object(self.attr("model_path")));
+  const py::object model = build();
+  if (scratch) return py::make_tuple(model, py::none());
+  adopt_generation_config(model, self.attr("model_path"), self.attr("trust_remote_code"));
+  return py::make_tuple(model, self.attr("model_path"));
 }
 
 }  // namespace

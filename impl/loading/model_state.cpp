@@ -12,16 +12,23 @@
 namespace assay::python {
 namespace {
 
-std::vector<py::object> fsdp_params_of(const py::object& module) {
-  const py::object group = module.attr("_get_fsdp_state")().attr("_fsdp_param_group");
-  return group.is_none() ? std::vector<py::object>()
-                         : group.attr("fsdp_params").cast<std::vector<py::object>>();
+// A class of a library that is already imported, or null: then no module can be an instance.
+py::object imported_class(const char* module, const char* name) {
+  const py::object found = import("sys").attr("modules").attr("get")(module);
+  return py::hasattr(found, name) ? py::object(found.attr(name)) : py::object();
 }
 
-// FSDP gathers from a flat shard, padded to the size of rank 0's, of which the parameter is a view.
+bool is_a(const py::object& module, const py::object& type) {
+  return type && PyObject_TypeCheck(module.ptr(), reinterpret_cast<PyTypeObject*>(type.ptr()));
+}
+
+// FSDP gathers from a flat shard, of which the parameter is a view. A shard of rows is padded to
+// the size of rank 0's.
 int64_t padded_elements(const Weight& weight, const at::Tensor& local) {
   if (weight.fsdp_params.empty()) return local.numel();
-  const py::object size = weight.fsdp_params.front().attr("padded_sharded_param_size");
+  const py::object& fsdp_param = weight.fsdp_params.front();
+  if (truthy(fsdp_param.attr("fsdp_placement").attr("dim"))) return local.numel();
+  const py::object size = fsdp_param.attr("padded_sharded_param_size");
   return std::max(local.numel(), size.attr("numel")().cast<int64_t>());
 }
 
@@ -40,17 +47,12 @@ bool same_layout(const Weight& a, const Weight& b) {
                            a.tensor.attr("placements").equal(b.tensor.attr("placements")));
 }
 
-at::ScalarType target_dtype(const Weight& weight, at::ScalarType current, at::ScalarType asked) {
-  if (!at::isFloatingType(current)) return current;
-  // Derived buffers, such as rotary frequencies, are ruined by 16 bits.
-  return !weight.is_persistent && at::elementSize(asked) < sizeof(float) ? current : asked;
+at::TensorOptions target_options(const Weight& weight, at::Device device) {
+  return at::device(fsdp_flag(weight, "offload_to_cpu") ? at::Device(at::kCPU) : device)
+      .dtype(weight.dtype);
 }
 
-at::TensorOptions target_options(const Weight& weight, at::Device device, at::ScalarType dtype) {
-  const at::ScalarType current = THPVariable_Unpack(weight.tensor.ptr()).scalar_type();
-  return at::device(fsdp_flag(weight, "offload_to_cpu") ? at::Device(at::kCPU) : device)
-      .dtype(target_dtype(weight, current, dtype));
-}
+bool is_trained(const Weight& weight) { return truthy(weight.tensor.attr("requires_grad")); }
 
 py::object dtensor_like(const py::object& old, const at::Tensor& local) {
   py::object spec = old.attr("_spec");
@@ -113,26 +115,25 @@ void for_each_box(const at::Tensor& whole, const Shard& shard, const at::Tensor&
 
 }  // namespace
 
+struct ModelState::Hosts {
+  py::object ddp = import("torch.nn.parallel").attr("DistributedDataParallel");
+  py::object data_parallel = import("torch.nn").attr("DataParallel");
+  py::object pretrained = imported_class("transformers.modeling_utils", "PreTrainedModel");
+  py::object peft_model = imported_class("peft.peft_model", "PeftModel");
+  py::object mixed_model = imported_class("peft.mixed_model", "PeftMixedModel");
+  py::object tuner = imported_class("peft.tuners.tuners_utils", "BaseTuner");
+  py::object tuner_layer = imported_class("peft.tuners.tuners_utils", "BaseTunerLayer");
+  py::object training_wrapper = imported_class("peft.utils.other", "AuxiliaryTrainingWrapper");
+};
+
 ModelState::ModelState(const py::object& model, Ties ties) {
-  const py::module_ nn = import("torch.nn");
-  if (!py::isinstance(model, nn.attr("Module"))) {
+  if (!py::isinstance(model, import("torch.nn").attr("Module"))) {
     raise(PyExc_TypeError,
           c10::str("WeightLoader: needs an nn.Module, got ", Py_TYPE(model.ptr())->tp_name));
   }
-  ddp_type_ = nn.attr("parallel").attr("DistributedDataParallel");
-  data_parallel_types_ = py::make_tuple(ddp_type_, nn.attr("DataParallel"));
-  survey(model, "", "", -1, "");
-  add_base_layer_aliases();
-  for (const ModuleNode& node : nodes_) {
-    if (!class_has(node.module, "_get_fsdp_state")) continue;
-    for (const py::object& fsdp_param : fsdp_params_of(node.module)) {
-      // Its own `sharded_param` is stale if the model was tied after it was sharded.
-      const py::object info = fsdp_param.attr("_module_info");
-      const py::object tensor = info.attr("module").attr(info.attr("param_name"));
-      const auto found = by_tensor_.find(tensor.ptr());
-      if (found != by_tensor_.end()) found->second->fsdp_params.push_back(fsdp_param);
-    }
-  }
+  survey({.module = model}, {}, Hosts());
+  add_base_aliases();
+  add_fsdp_groups();
   if (ties == Ties::kAlsoDeclared) add_declared_ties();
   for (const auto& weight : owned_) {
     if (!weight->slots.empty()) weights_.push_back(weight.get());
@@ -140,30 +141,68 @@ ModelState::ModelState(const py::object& model, Ties ties) {
   by_tensor_.clear();
 }
 
-void ModelState::survey(const py::object& module, const std::string& prefix,
-                        const std::string& full_prefix, int64_t parent,
-                        const std::string& own_name) {
+void ModelState::survey(ModuleNode visited, const Spellings& spellings, const Hosts& hosts) {
   const int64_t node = std::ssize(nodes_);
-  const bool is_data_parallel = py::isinstance(module, data_parallel_types_);
-  const bool under_ddp = (parent >= 0 && nodes_[parent].under_ddp) ||
-                         (is_data_parallel && py::isinstance(module, ddp_type_));
-  nodes_.push_back({module, prefix, parent, own_name, under_ddp});
-  if (prefix.empty()) root_ = node;
+  const py::object module = visited.module;
+  const bool is_data_parallel = is_a(module, hosts.ddp) || is_a(module, hosts.data_parallel);
+  const bool is_peft_model = is_a(module, hosts.peft_model) || is_a(module, hosts.mixed_model);
+  const bool is_tuner = is_a(module, hosts.tuner);
+  const bool is_training_wrapper = is_a(module, hosts.training_wrapper);
+  const bool holds_copies = visited.is_copy && !nodes_[visited.parent].is_copy;
+  visited.under_ddp |= is_a(module, hosts.ddp);
+  if (is_a(module, hosts.tuner_layer)) visited.adapter_of = node;
+  if (visited.pretrained < 0 && is_a(module, hosts.pretrained)) {
+    require_recent_transformers();
+    visited.pretrained = node;
+  }
+  nodes_.push_back(visited);
+  if (visited.prefix.empty()) root_ = node;
+  spans_ranks_ |= is_data_parallel;
   if (class_has(module, "_get_fsdp_state")) module.attr("reshard")();
+  add_tensors(node, spellings);
 
+  for (const py::handle item : module.attr("_modules").attr("items")()) {
+    const auto [name, child] = item.cast<std::pair<std::string, py::object>>();
+    if (child.is_none()) continue;
+    const bool is_wrapped = is_wrapper_name(name) || (is_data_parallel && name == "module");
+    const bool is_base_model = is_peft_model ? name == "base_model" : is_tuner && name == "model";
+    const bool is_base_layer = name == "base_layer" || is_training_wrapper || holds_copies;
+
+    ModuleNode below = visited;
+    below.module = child;
+    below.parent = node;
+    below.name = name;
+    below.is_copy |= is_training_wrapper && name == "modules_to_save";
+    if (name == "base_layer") below.adapter_of = -1;
+    if ((is_peft_model || is_tuner) && !is_base_model && !is_wrapped) below.adapter_of = node;
+
+    const std::string part = name + ".";
+    if (!is_wrapped && !is_base_model) {
+      below.prefix += part;
+      if (!is_base_layer) below.base_prefix += part;
+    }
+    survey(std::move(below),
+           {spellings.full + part, is_wrapped ? spellings.with_peft : spellings.with_peft + part},
+           hosts);
+  }
+}
+
+void ModelState::add_tensors(int64_t node, const Spellings& spellings) {
+  const ModuleNode& owner = nodes_[node];
   for (const bool is_parameter : {true, false}) {
-    const py::object registry = module.attr(is_parameter ? "_parameters" : "_buffers");
+    const py::object registry = owner.module.attr(is_parameter ? "_parameters" : "_buffers");
     for (const py::handle item : registry.attr("items")()) {
       const auto [attribute, tensor] = item.cast<std::pair<py::object, py::object>>();
       if (tensor.is_none()) continue;
       const bool is_persistent =
-          is_parameter || !module.attr("_non_persistent_buffers_set").contains(attribute);
+          is_parameter || !owner.module.attr("_non_persistent_buffers_set").contains(attribute);
       Weight*& weight = by_tensor_[tensor.ptr()];
       if (weight == nullptr) {
         const at::Tensor& unpacked = THPVariable_Unpack(tensor.ptr());
         weight = owned_.emplace_back(std::make_unique<Weight>()).get();
         weight->tensor = tensor;
         weight->shape = unpacked.sizes().vec();
+        weight->dtype = unpacked.scalar_type();
         weight->is_persistent = is_persistent;
         weight->is_dtensor = is_dtensor(tensor);
         weight->had_values = !local_tensor(tensor).is_meta();
@@ -172,34 +211,48 @@ void ModelState::survey(const py::object& module, const std::string& prefix,
       weight->is_parameter |= is_parameter;
       weight->is_persistent |= is_persistent;
       const std::string last = py::str(attribute);
-      weight->slots.push_back({node, registry, attribute, prefix + last, {}, false});
-      by_name_[prefix + last] = weight;
-      if (by_name_.emplace(full_prefix + last, weight).second) {
-        weight->slots.back().aliases.push_back(full_prefix + last);
+      Slot& slot = weight->slots.emplace_back(
+          Slot{node, registry, attribute, owner.prefix + last, owner.base_prefix + last});
+      by_name_[slot.name] = weight;
+      for (const std::string& alias : {spellings.full + last, spellings.with_peft + last}) {
+        if (by_name_.emplace(alias, weight).second) slot.aliases.push_back(alias);
       }
     }
   }
+}
 
-  spans_ranks_ |= is_data_parallel;
-  for (const py::handle item : module.attr("_modules").attr("items")()) {
-    const auto [name, child] = item.cast<std::pair<std::string, py::object>>();
-    if (child.is_none()) continue;
-    const bool wrapped = is_wrapper_name(name) || (is_data_parallel && name == "module");
-    survey(child, wrapped ? prefix : prefix + name + ".", full_prefix + name + ".", node, name);
+// After the survey, so that an exact name outranks an alias.
+void ModelState::add_base_aliases() {
+  for (const auto& weight : owned_) {
+    for (Slot& slot : weight->slots) {
+      if (nodes_[slot.node].is_copy) continue;
+      if (by_name_.emplace(slot.base_name, weight.get()).second) {
+        slot.aliases.push_back(slot.base_name);
+      }
+    }
   }
 }
 
-// An adapter moves the layer that it wraps to `base_layer`, which the base checkpoint knows nothing
-// of.
-void ModelState::add_base_layer_aliases() {
-  constexpr std::string_view kPart = ".base_layer";
-  for (const auto& weight : owned_) {
-    for (Slot& slot : weight->slots) {
-      std::string alias = slot.name;
-      for (size_t at = 0; (at = alias.find(".base_layer.", at)) != std::string::npos;) {
-        alias.erase(at, kPart.size());
-      }
-      if (by_name_.emplace(alias, weight.get()).second) slot.aliases.push_back(alias);
+void ModelState::add_fsdp_groups() {
+  std::unordered_set<PyObject*> seen;  // Modules that were sharded together share their groups.
+  for (const ModuleNode& node : nodes_) {
+    if (!class_has(node.module, "_get_fsdp_state")) continue;
+    // Where parameters may each have a mesh, a module has a group for each mesh.
+    const py::object state = node.module.attr("_get_fsdp_state")();
+    const py::object groups = py::hasattr(state, "_fsdp_param_groups")
+                                  ? py::object(state.attr("_fsdp_param_groups"))
+                                  : py::make_tuple(state.attr("_fsdp_param_group"));
+    for (const auto& group : groups.cast<std::vector<py::object>>()) {
+      if (!group.is_none() && seen.insert(group.ptr()).second) fsdp_groups_.push_back(group);
+    }
+  }
+  for (const py::object& group : fsdp_groups_) {
+    for (const auto& fsdp_param : group.attr("fsdp_params").cast<std::vector<py::object>>()) {
+      // Its own `sharded_param` is stale if the model was tied after it was sharded.
+      const py::object info = fsdp_param.attr("_module_info");
+      const py::object tensor = info.attr("module").attr(info.attr("param_name"));
+      const auto found = by_tensor_.find(tensor.ptr());
+      if (found != by_tensor_.end()) found->second->fsdp_params.push_back(fsdp_param);
     }
   }
 }
@@ -216,7 +269,10 @@ void ModelState::add_declared_ties() {
     if (!class_has(node.module, "get_expanded_tied_weights_keys")) continue;
     const py::object declared = node.module.attr("get_expanded_tied_weights_keys")();
     for (const auto& [target, source] : declared.cast<std::map<std::string, std::string>>()) {
-      declare_tie(tie_end(node.prefix + target), tie_end(node.prefix + source));
+      const std::string head = node.base_prefix + target, tail = node.base_prefix + source;
+      if (find(head) == nullptr) absent_ends_[head] = tail;
+      if (find(tail) == nullptr) absent_ends_[tail] = head;
+      declare_tie(tie_end(head), tie_end(tail));
     }
   }
 
@@ -264,6 +320,17 @@ Weight* ModelState::find(const std::string& name) const {
   return weight;
 }
 
+Weight* ModelState::original_of(const Weight& weight) const {
+  if (!node_of(weight).is_copy) return nullptr;
+  Weight* original = find(weight.slots.front().base_name);
+  return original == &weight ? nullptr : original;
+}
+
+Weight* ModelState::tied_to_absent(const std::string& name) const {
+  const auto found = absent_ends_.find(name);
+  return found == absent_ends_.end() ? nullptr : find(found->second);
+}
+
 Weight* ModelState::untie(const std::string& name, const std::string& other) {
   Weight& tied = *find(name);
   const auto slot_named = [&](const std::string& wanted) {
@@ -307,13 +374,49 @@ Weight* ModelState::untie(const std::string& name, const std::string& other) {
   for (const Slot& slot : apart.slots) {
     by_name_[slot.name] = &apart;
     for (const std::string& alias : slot.aliases) by_name_[alias] = &apart;
-    untied_names_.push_back(slot.name);
+    untied_names_.push_back(slot.base_name);
   }
   return &apart;
 }
 
-void ModelState::check_wrappers(at::Device device, at::ScalarType dtype) const {
+// FSDP would raise only in the first forward pass, and name no parameter.
+void ModelState::check_fsdp_dtypes() const {
+  std::unordered_map<PyObject*, const Weight*> trained;
   for (const Weight* weight : weights_) {
+    for (const py::object& fsdp_param : weight->fsdp_params) {
+      if (is_trained(*weight)) trained[fsdp_param.ptr()] = weight;
+    }
+  }
+  for (const py::object& group : fsdp_groups_) {
+    const Weight *narrow = nullptr, *wide = nullptr;
+    for (const py::handle fsdp_param : group.attr("fsdp_params")) {
+      const auto found = trained.find(fsdp_param.ptr());
+      if (found == trained.end()) continue;
+      if (narrow == nullptr) narrow = found->second;
+      if (found->second->dtype != narrow->dtype) wide = found->second;
+    }
+    if (wide == nullptr) continue;
+    if (at::elementSize(wide->dtype) < at::elementSize(narrow->dtype)) std::swap(narrow, wide);
+    raise(PyExc_ValueError,
+          c10::str("WeightLoader: FSDP needs one dtype among the trained parameters of a group, "
+                   "but '",
+                   wide->name(), "' must be ", printable(py::cast(wide->dtype)), " and '",
+                   narrow->name(), "' ", printable(py::cast(narrow->dtype)),
+                   "; call fully_shard on the module of one of them first, or freeze one, or load "
+                   "with dtype=torch.float32 and shard with a MixedPrecisionPolicy"));
+  }
+}
+
+void ModelState::check_wrappers(at::Device device) const {
+  check_fsdp_dtypes();
+  for (const Weight* weight : weights_) {
+    if (weight->twin != nullptr && !weight->twin->slots.empty() && is_trained(*weight)) {
+      raise(PyExc_ValueError,
+            c10::str("WeightLoader: the config ties '", weight->name(), "' to '",
+                     weight->twin->name(),
+                     "', but they are sharded differently and would drift apart in training; "
+                     "shard them alike, or freeze both"));
+    }
     // DDP hooks each trained parameter's gradient accumulator, which a new dtype or device
     // replaces.
     bool reduced_by_ddp = false;
@@ -331,7 +434,7 @@ void ModelState::check_wrappers(at::Device device, at::ScalarType dtype) const {
     if (!reduced_by_ddp && !fsdp_has_run) continue;
 
     const at::Tensor old = local_tensor(weight->tensor);
-    const at::TensorOptions options = target_options(*weight, device, dtype);
+    const at::TensorOptions options = target_options(*weight, device);
     const bool moves = old.device() != options.device();
     if (!moves && old.dtype() == options.dtype()) continue;
     const std::string keyword = moves
@@ -346,11 +449,11 @@ void ModelState::check_wrappers(at::Device device, at::ScalarType dtype) const {
   }
 }
 
-void ModelState::materialize(at::Device device, at::ScalarType dtype) const {
+void ModelState::materialize(at::Device device) const {
   std::unordered_set<const void*> reused;
   for (Weight* weight : weights_) {
     at::Tensor old = local_tensor(weight->tensor);
-    const at::TensorOptions options = target_options(*weight, device, dtype);
+    const at::TensorOptions options = target_options(*weight, device);
     // Such as channels_last. FSDP needs its shards contiguous.
     const bool keeps_strides = weight->fsdp_params.empty() && old.layout() == at::kStrided &&
                                old.is_non_overlapping_and_dense();
@@ -377,15 +480,22 @@ void ModelState::materialize(at::Device device, at::ScalarType dtype) const {
   // transformers' record of the ties that were made.
   for (const std::string& name : untied_names_) {
     for (const ModuleNode& node : nodes_) {
-      if (!name.starts_with(node.prefix)) continue;
+      if (!name.starts_with(node.base_prefix)) continue;
       const py::object record = node.module.attr("__dict__").attr("get")("all_tied_weights_keys");
-      if (!record.is_none()) record.attr("pop")(name.substr(node.prefix.size()), py::none());
+      if (!record.is_none()) record.attr("pop")(name.substr(node.base_prefix.size()), py::none());
     }
   }
 }
 
 bool is_wrapper_name(std::string_view part) {
   return part == "_orig_mod" || part == "_checkpoint_wrapped_module";
+}
+
+py::type unsharded_class(const py::handle& module) {
+  py::type type = py::type::of(module);
+  const py::tuple bases = type.attr("__bases__");
+  if (bases.size() != 2 || !py::hasattr(bases[0], "_get_fsdp_state")) return type;
+  return bases[1].cast<py::type>();
 }
 
 void install(const Weight& weight) {

@@ -1,185 +1,16 @@
 #include "assay/loading/random_init.h"
 
 #include <ATen/ATen.h>
+#include <c10/util/ScopeExit.h>
 
 #include <algorithm>
-#include <limits>
 #include <unordered_set>
+
+#include "assay/loading/adapters.h"
+#include "assay/loading/stand_ins.h"
 
 namespace assay::python {
 namespace {
-
-// Initialisers are written for whole tensors: they zero a padding row, or set a weight along with
-// its bias. So they run under a TorchFunctionMode that hands them a whole, plain stand-in for each
-// of the model's tensors. This rank's shard of it is kept if the tensor is wanted, and no more than
-// the stand-ins in use are alive at a time.
-class StandIns {
- public:
-  explicit StandIns(const ModelState& state) : nodes_(state.nodes()), slots_at_(nodes_.size()) {
-    for (Weight* weight : state.weights()) {
-      for (const Slot& slot : weight->slots) slots_at_[slot.node].emplace_back(weight, &slot);
-      by_tensor_[weight->tensor.ptr()] = weight;
-      keep_alive_.append(weight->tensor);
-    }
-    const py::cpp_function handler(
-        [this](const py::object& /*mode*/, const py::object& function, const py::object& /*types*/,
-               const py::object& args,
-               const py::object& kwargs) { return call(function, args, kwargs); },
-        "mode"_a, "func"_a, "types"_a, "args"_a = py::tuple(), "kwargs"_a = py::none());
-    mode_ = import("torch.overrides").attr("TorchFunctionMode")();
-    // Torch insists on a method that is bound to the mode.
-    mode_.attr("__torch_function__") = import("types").attr("MethodType")(handler, mode_);
-  }
-  StandIns(const StandIns&) = delete;
-  StandIns& operator=(const StandIns&) = delete;
-
-  std::unordered_set<const Weight*> wanted;
-  std::unordered_set<const Weight*> unset;  // Wanted, and not yet given values in full.
-  bool restores_modules = false;            // Set when the modules hold loaded values.
-
-  // A tied tensor takes values from its source alone, so `node` is the module being initialised.
-  void run(int64_t node, const std::function<void()>& initializer) {
-    node_ = node;
-    const at::NoGradGuard no_grad;
-    const py::object exit = mode_.attr("__exit__");
-    mode_.attr("__enter__")();
-    try {
-      initializer();
-    } catch (...) {
-      exit(py::none(), py::none(), py::none());
-      put_back(node);
-      throw;
-    }
-    exit(py::none(), py::none(), py::none());
-    const Assigned assigned = put_back(node);
-    for (const auto& [weight, stand_in] : live_) keep(*weight, local_tensor(stand_in));
-    live_.clear();
-    for (const auto& [weight, tensor] : assigned) {
-      const at::Tensor whole =
-          local_tensor(is_dtensor(tensor) ? tensor.attr("full_tensor")() : tensor);
-      if (!whole.is_meta()) keep(*weight, whole);
-    }
-  }
-
- private:
-  using Assigned = std::vector<std::pair<const Weight*, py::object>>;
-
-  // An initialiser may assign a new Parameter rather than write to the old one, which would lose
-  // loaded values, ties and sharding. This undoes that at and below `top`, and returns the new
-  // tensors of the wanted weights.
-  Assigned put_back(int64_t top) {
-    Assigned assigned;
-    const int64_t first = std::max<int64_t>(top, 0);
-    for (int64_t index = first; index < std::ssize(nodes_); ++index) {
-      const ModuleNode& node = nodes_[index];
-      if (index > first && node.parent < first) break;
-      if (index > first && restores_modules) {
-        nodes_[node.parent].module.attr("_modules")[py::str(node.name)] = node.module;
-      }
-      for (const auto& [weight, slot] : slots_at_[index]) {
-        const py::object held = slot->held();
-        if (held.is(weight->tensor) || given_up_.contains(slot)) continue;
-        if (wanted.contains(weight)) {
-          // It was removed, or tied to another of the model's tensors.
-          if (held.is_none() || by_tensor_.contains(held.ptr())) {
-            given_up_.insert(slot);
-            continue;
-          }
-          assigned.emplace_back(weight, held);
-        }
-        slot->registry[slot->attribute] = weight->tensor;
-      }
-    }
-    return assigned;
-  }
-
-  py::object call(const py::object& function, const py::object& args, const py::object& kwargs) {
-    if (reads_metadata(function)) return function(*args);
-    const py::object positional = substitute(args);
-    py::dict keywords;
-    if (!kwargs.is_none()) {
-      for (const auto [name, value] : py::dict(kwargs)) keywords[name] = substitute(value);
-    }
-    return function(*positional, **keywords);
-  }
-
-  static bool reads_metadata(const py::object& function) {
-    if (!py::getattr(function, "__name__", py::none()).equal(py::str("__get__"))) return false;
-    const py::object property = py::getattr(function.attr("__self__"), "__name__", py::none());
-    return py::make_tuple("shape", "ndim", "dtype", "device", "is_meta", "requires_grad", "grad_fn")
-        .contains(property);
-  }
-
-  py::object substitute(const py::handle& value) {
-    if (PyTuple_CheckExact(value.ptr()) || PyList_CheckExact(value.ptr())) {
-      py::list items;
-      for (const py::handle item : value) items.append(substitute(item));
-      return py::type::handle_of(value)(items);
-    }
-    const auto found = by_tensor_.find(value.ptr());
-    if (found == by_tensor_.end()) return py::reinterpret_borrow<py::object>(value);
-    const Weight* weight = found->second;
-    if (!live_.contains(weight)) {
-      retire_idle();
-      live_[weight] = py::cast(make(*weight));
-    }
-    return live_[weight];
-  }
-
-  // NaN marks what no initialiser has written.
-  at::Tensor make(const Weight& weight) const {
-    const at::Tensor local = local_tensor(weight.tensor);
-    const bool is_unset = unset.contains(&weight);
-    if (is_unset && local.is_floating_point()) {
-      return at::full(weight.shape, std::numeric_limits<double>::quiet_NaN(), local.options());
-    }
-    const at::Tensor whole = at::zeros(weight.shape, local.options());
-    if (is_unset && !weight.had_values) return whole;
-    if (const auto shard = local_shard(weight.tensor, weight.name())) {
-      copy_from_shard(whole, *shard, local);
-    }
-    return whole;
-  }
-
-  void retire_idle() {
-    std::erase_if(live_, [&](const auto& entry) {
-      const auto& [weight, stand_in] = entry;
-      const at::Tensor& whole = THPVariable_Unpack(stand_in.ptr());
-      if (stand_in.ref_count() > 1 || whole.storage().use_count() > 1) return false;
-      return keep(*weight, whole) || whole.isnan().all().template item<bool>();
-    });
-  }
-
-  // False if the stand-in has yet to be written in full.
-  bool keep(const Weight& weight, const at::Tensor& whole) {
-    const auto owns = [&](const Slot& slot) { return slot.node == node_; };
-    const bool borrowed = !owns(weight.slots.front()) && std::ranges::any_of(weight.slots, owns);
-    if (!wanted.contains(&weight) || borrowed) return true;
-    if (unset.contains(&weight) && whole.isnan().any().item<bool>()) return false;
-    if (whole.sizes() != weight.shape) {
-      raise(PyExc_ValueError,
-            c10::str("WeightLoader: an initialiser gave '", weight.name(), "' the shape ",
-                     shape_text(whole.sizes()), " in place of ", shape_text(weight.shape)));
-    }
-    for (const Weight* target : {&weight, static_cast<const Weight*>(weight.twin)}) {
-      if (target != &weight && (!wanted.contains(target) || target->slots.empty())) continue;
-      if (const auto shard = local_shard(target->tensor, target->name())) {
-        copy_to_shard(whole, *shard, local_tensor(target->tensor));
-      }
-      unset.erase(target);
-    }
-    return true;
-  }
-
-  const std::vector<ModuleNode>& nodes_;
-  std::vector<std::vector<std::pair<const Weight*, const Slot*>>> slots_at_;
-  std::unordered_set<const Slot*> given_up_;
-  std::unordered_map<PyObject*, Weight*> by_tensor_;
-  py::list keep_alive_;
-  std::unordered_map<const Weight*, py::object> live_;
-  py::object mode_;
-  int64_t node_ = -1;
-};
 
 // Children before their parent, as in Module.apply, and a shared module once.
 std::vector<int64_t> children_first(const std::vector<ModuleNode>& nodes) {
@@ -220,20 +51,6 @@ bool accepts(const py::object& function, const py::tuple& args) {
   }
 }
 
-// PEFT's convention. It follows the model's own, which takes an adapter for an ordinary Linear.
-void run_reset_lora(const ModelState& state, const std::vector<bool>& visited,
-                    StandIns& stand_ins) {
-  for (int64_t node = 0; node < std::ssize(visited); ++node) {
-    const py::object& module = state.nodes()[node].module;
-    if (!visited[node] || !class_has(module, "reset_lora_parameters")) continue;
-    const py::object ranks = py::getattr(module, "r", py::none());
-    if (!py::isinstance<py::dict>(ranks)) continue;
-    for (const py::handle adapter : ranks) {
-      stand_ins.run(node, [&] { module.attr("reset_lora_parameters")(adapter, true); });
-    }
-  }
-}
-
 // transformers' convention: the nearest `_init_weights(module)` at or above each module.
 void run_init_weights(const ModelState& state, const std::vector<bool>& visited,
                       StandIns& stand_ins) {
@@ -250,13 +67,13 @@ void run_init_weights(const ModelState& state, const std::vector<bool>& visited,
     if (accepts(own, py::make_tuple(module))) nearest[node] = own;
   }
   for (const int64_t node : children_first(nodes)) {
-    if (!nearest[node]) continue;
+    if (!nearest[node] || nodes[node].adapter_of >= 0) continue;
     stand_ins.run(node, [&] { nearest[node](nodes[node].module); });
     const py::object owner = py::getattr(nearest[node], "__self__", py::none());
-    if (class_has(owner, "_initialize_weights"))
+    if (class_has(owner, "_initialize_weights") && !stand_ins.is_dry_run) {
       nodes[node].module.attr("_is_hf_initialized") = true;
+    }
   }
-  run_reset_lora(state, visited, stand_ins);
 }
 
 // Torch's convention, for what is still unset.
@@ -273,12 +90,25 @@ void run_reset_parameters(const ModelState& state, StandIns& stand_ins) {
   }
 }
 
+[[noreturn]] void refuse_underived(const std::vector<std::string>& names) {
+  raise(PyExc_ValueError,
+        "WeightLoader: these buffers are on the meta device, are not saved in checkpoints, and "
+        "have no initialiser: " +
+            names_text(names) +
+            "; build the model under init_empty_weights(), which leaves buffers their values");
+}
+
 std::vector<std::string> set_defaults(const ModelState& state, StandIns& stand_ins) {
   stand_ins.run(-1, [] {});  // An initialiser may have assigned outside its own module.
   stand_ins.wanted = stand_ins.unset;
   std::vector<std::string> kept, guessed;
   for (const Weight* weight : state.weights()) {
     if (!stand_ins.unset.contains(weight)) continue;
+    if (!weight->is_persistent && !weight->had_values) {
+      if (c10::multiply_integers(weight->shape) == 0) continue;
+      refuse_underived({weight->name()});
+    }
+    if (stand_ins.wanted.contains(state.original_of(*weight))) continue;  // It is set with that.
     (weight->had_values ? kept : guessed).push_back(weight->name());
     if (weight->had_values) continue;
     const std::string last = py::str(weight->slots.front().attribute);
@@ -306,6 +136,63 @@ void want(Weight& weight, bool is_unset, StandIns& stand_ins) {
   weight.tensor.attr("__dict__").attr("pop")("_is_hf_initialized", py::none());
   stand_ins.wanted.insert(&weight);
   if (is_unset) stand_ins.unset.insert(&weight);
+}
+
+// transformers' initialisers pass over these, which spares drawing values that nobody keeps.
+// Returns the tensors' dictionaries that the mark is new in.
+std::vector<py::dict> mark_unwanted(const ModelState& state, const StandIns& stand_ins) {
+  std::vector<py::dict> marked;
+  for (const Weight* weight : state.weights()) {
+    const py::dict attributes = weight->tensor.attr("__dict__");
+    if (stand_ins.wanted.contains(weight) || attributes.contains("_is_hf_initialized")) continue;
+    attributes["_is_hf_initialized"] = true;
+    marked.push_back(attributes);
+  }
+  return marked;
+}
+
+// The model's own `init_weights`, or None. transformers' is the walk of `run_init_weights`, but
+// does not say which module it is at.
+py::object custom_init_weights(const ModelState& state) {
+  py::object custom = py::getattr(state.root(), "init_weights", py::none());
+  const py::object name = py::getattr(custom, "__qualname__", py::none());
+  return name.equal(py::str("PreTrainedModel.init_weights")) ? py::none() : custom;
+}
+
+void run_own_initializers(const ModelState& state, bool whole_model, StandIns& stand_ins) {
+  if (!whole_model) {
+    const std::vector<py::dict> marked = mark_unwanted(state, stand_ins);
+    const auto unmark = c10::make_scope_exit([&] {
+      for (const py::dict& attributes : marked) attributes.attr("pop")("_is_hf_initialized", false);
+    });
+    run_init_weights(state, above_unset(state, stand_ins), stand_ins);
+  } else if (const py::object custom = custom_init_weights(state); !custom.is_none()) {
+    stand_ins.run(-1, [&] { custom(); });
+  } else {
+    run_init_weights(state, std::vector<bool>(state.nodes().size(), true), stand_ins);
+  }
+}
+
+// Adapters come last, since the model's initialisers would take them for ordinary layers.
+std::vector<std::string> initialize(const ModelState& state, const std::vector<Weight*>& wanted,
+                                    bool whole_model) {
+  if (wanted.empty() && !whole_model) return {};
+  StandIns stand_ins(state);
+  stand_ins.restores_modules = !whole_model;
+  for (Weight* weight : wanted) {
+    const bool is_unset = weight->is_parameter || !weight->had_values || !whole_model;
+    if (!state.is_adapter(*weight)) want(*weight, is_unset, stand_ins);
+  }
+  run_own_initializers(state, whole_model, stand_ins);
+  // A buffer that these left alone is as its constructor made it.
+  std::erase_if(stand_ins.unset,
+                [](const Weight* weight) { return !weight->is_parameter && weight->had_values; });
+  run_reset_parameters(state, stand_ins);
+
+  for (Weight* weight : fresh_adapters(state, wanted)) want(*weight, true, stand_ins);
+  stand_ins.wanted = stand_ins.unset;
+  if (reset_adapters(state, wanted, stand_ins)) run_reset_parameters(state, stand_ins);
+  return set_defaults(state, stand_ins);
 }
 
 }  // namespace
@@ -350,33 +237,39 @@ SharedRandomState::~SharedRandomState() {
   }
 }
 
+void check_derived_buffers(const py::object& model, const std::vector<Weight*>& wanted,
+                           bool whole_model) {
+  std::vector<std::string> names;
+  for (const Weight* weight : wanted) {
+    const bool is_empty = c10::multiply_integers(weight->shape) == 0;
+    if (!weight->is_persistent && !weight->had_values && !is_empty) names.push_back(weight->name());
+  }
+  if (names.empty()) return;
+  // A survey of its own, since the declared ties are not made yet.
+  const ModelState state(model, ModelState::Ties::kExisting);
+  StandIns stand_ins(state);
+  stand_ins.is_dry_run = stand_ins.restores_modules = true;
+  for (const std::string& name : names) want(*state.find(name), true, stand_ins);
+  try {
+    run_own_initializers(state, whole_model, stand_ins);
+    run_reset_parameters(state, stand_ins);
+  } catch (const py::error_already_set& error) {
+    if (!error.matches(PyExc_Exception)) throw;
+    return;  // An initialiser needs real tensors, so only the real run can tell.
+  }
+  std::erase_if(
+      names, [&](const std::string& name) { return !stand_ins.unset.contains(state.find(name)); });
+  if (!names.empty()) refuse_underived(names);
+}
+
 std::vector<std::string> initialize_weights(const ModelState& state,
                                             const std::vector<Weight*>& wanted) {
-  if (wanted.empty()) return {};
-  StandIns stand_ins(state);
-  stand_ins.restores_modules = true;
-  for (Weight* weight : wanted) want(*weight, true, stand_ins);
-  run_init_weights(state, above_unset(state, stand_ins), stand_ins);
-  run_reset_parameters(state, stand_ins);
-  return set_defaults(state, stand_ins);
+  return initialize(state, wanted, false);
 }
 
 std::vector<std::string> initialize_model(const ModelState& state) {
-  StandIns stand_ins(state);
-  for (Weight* weight : state.weights()) {
-    want(*weight, weight->is_parameter || !weight->had_values, stand_ins);
-  }
   reset_hf_initialized_flag(state.root());
-  // transformers' own init_weights is the walk below, but does not say which module it is at.
-  const py::object custom = py::getattr(state.root(), "init_weights", py::none());
-  if (custom.is_none() || py::getattr(custom, "__qualname__", py::none())
-                              .equal(py::str("PreTrainedModel.init_weights"))) {
-    run_init_weights(state, std::vector<bool>(state.nodes().size(), true), stand_ins);
-  } else {
-    stand_ins.run(-1, [&] { custom(); });
-  }
-  run_reset_parameters(state, stand_ins);
-  return set_defaults(state, stand_ins);
+  return initialize(state, state.weights(), true);
 }
 
 }  // namespace assay::python

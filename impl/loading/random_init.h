@@ -21,7 +21,13 @@ class SharedRandomState {
   std::vector<std::pair<py::object, py::object>> own_states_;  // A setter, and its argument.
 };
 
-// Initialises these tensors, which must have memory, and changes no other. Returns warnings.
+// Raises ValueError, and changes nothing, if one of these is a buffer that is not saved, has no
+// values and would get none from `initialize_model` or else from `initialize_weights`.
+void check_derived_buffers(const py::object& model, const std::vector<Weight*>& wanted,
+                           bool whole_model);
+
+// Initialises these tensors, which must have memory, and changes no other. A buffer that had
+// values keeps them unless the model's `_init_weights` sets it. Returns warnings.
 std::vector<std::string> initialize_weights(const ModelState& state,
                                             const std::vector<Weight*>& wanted);
 

@@ -65,21 +65,7 @@ Target target_of(const ShardRead& read) {
   return target;
 }
 
-void gather(const Target& target, Range elements, void* out) {
-  const StoredTensor& source = target.read->source;
-  const int64_t size = target.element_size();
-  try {
-    Gather bytes(source.file->descriptor(), out);
-    target.read->shard.for_each_run(elements, [&](Range run) {
-      bytes.add({source.offset + run.begin * size, source.offset + run.end * size});
-    });
-    bytes.finish();
-  } catch (const CheckpointError& error) {
-    throw CheckpointError(source.file->path().string() + ": " + error.what());
-  }
-}
-
-// One thread's buffers.
+// One thread's buffers, and the file that it has open.
 class Lane {
  public:
   Lane() = default;
@@ -115,7 +101,25 @@ class Lane {
     }
   };
 
-  static void stage(const Target& target, Range elements, const at::Tensor& buffer) {
+  void gather(const Target& target, Range elements, void* out) {
+    const StoredTensor& source = target.read->source;
+    const int64_t size = target.element_size();
+    try {
+      if (file_ != source.file.get()) {
+        opened_ = source.file->reopen();
+        file_ = source.file.get();
+      }
+      Gather bytes(opened_->descriptor(), out);
+      target.read->shard.for_each_run(elements, [&](Range run) {
+        bytes.add({source.offset + run.begin * size, source.offset + run.end * size});
+      });
+      bytes.finish();
+    } catch (const CheckpointError& error) {
+      throw CheckpointError(source.file->path().string() + ": " + error.what());
+    }
+  }
+
+  void stage(const Target& target, Range elements, const at::Tensor& buffer) {
     gather(target, elements, buffer.data_ptr());
     if (target.flat.is_cpu() && target.flat.scalar_type() == at::kFloat &&
         target.read->source.dtype == at::kBFloat16) {
@@ -138,6 +142,8 @@ class Lane {
     slot.copied.emplace(stream.device_type()).record(stream);
   }
 
+  const StoredFile* file_ = nullptr;
+  std::unique_ptr<OpenFile> opened_;
   at::Tensor step_;
   std::array<Slot, 2> ring_;
   size_t turn_ = 0;

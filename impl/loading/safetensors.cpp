@@ -1,6 +1,7 @@
 #include "assay/loading/safetensors.h"
 
 #include <fcntl.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -43,12 +44,23 @@ std::string read_text(const OpenFile& file, Range range) {
   return text;
 }
 
-SafetensorsFile read_header(const std::shared_ptr<const OpenFile>& file) {
-  const int64_t size = lseek(file->descriptor(), 0, SEEK_END);
+// Without the device's number, which a network file system may change when it mounts again.
+std::array<int64_t, 4> version_of(const OpenFile& file) {
+  struct stat status{};
+  if (fstat(file.descriptor(), &status) != 0) {
+    throw CheckpointError("cannot read it: " + std::generic_category().message(errno));
+  }
+  return {static_cast<int64_t>(status.st_ino), status.st_size, status.st_mtim.tv_sec,
+          status.st_mtim.tv_nsec};
+}
+
+SafetensorsFile read_header(const std::filesystem::path& path, const OpenFile& opened) {
+  const auto file = std::make_shared<const StoredFile>(path, opened);
+  const int64_t size = lseek(opened.descriptor(), 0, SEEK_END);
   const auto length = static_cast<int64_t>(
-      safetensors_header_length(read_text(*file, {0, std::min<int64_t>(size, 64)}), size));
+      safetensors_header_length(read_text(opened, {0, std::min<int64_t>(size, 64)}), size));
   const int64_t data = 8 + length;
-  SafetensorsHeader header = parse_safetensors_header(read_text(*file, {8, data}), size - data);
+  SafetensorsHeader header = parse_safetensors_header(read_text(opened, {8, data}), size - data);
 
   SafetensorsFile result{.metadata = std::move(header.metadata)};
   for (auto& [name, entry] : header.tensors) {
@@ -68,21 +80,32 @@ SafetensorsFile read_header(const std::shared_ptr<const OpenFile>& file) {
 }  // namespace
 
 // Without O_NONBLOCK, opening a named pipe would wait for a writer.
-OpenFile::OpenFile(std::filesystem::path path)
-    : path_(std::move(path)), descriptor_(open(path_.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK)) {
+OpenFile::OpenFile(const std::filesystem::path& path)
+    : descriptor_(open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK)) {
   if (descriptor_ < 0) {
-    throw std::filesystem::filesystem_error("cannot open", path_,
+    throw std::filesystem::filesystem_error("cannot open", path,
                                             std::error_code(errno, std::generic_category()));
   }
 }
 
 OpenFile::~OpenFile() { close(descriptor_); }
 
+StoredFile::StoredFile(std::filesystem::path path, const OpenFile& opened)
+    : path_(std::move(path)), version_(version_of(opened)) {}
+
+std::unique_ptr<OpenFile> StoredFile::reopen() const {
+  auto opened = std::make_unique<OpenFile>(path_);
+  if (version_of(*opened) != version_) {
+    throw CheckpointError("it was replaced, rewritten or truncated after its header was read");
+  }
+  return opened;
+}
+
 SafetensorsFile open_safetensors(const std::filesystem::path& path) {
-  const auto file = std::make_shared<const OpenFile>(path);
+  const OpenFile opened(path);
   try {
     if (!is_regular_file(path)) throw CheckpointError("it is not a regular file");
-    return read_header(file);
+    return read_header(path, opened);
   } catch (const CheckpointError& error) {
     throw CheckpointError(path.string() + ": " + error.what());
   }

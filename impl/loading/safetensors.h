@@ -2,6 +2,7 @@
 
 #include <ATen/core/Tensor.h>
 
+#include <array>
 #include <filesystem>
 #include <map>
 #include <memory>
@@ -11,25 +12,37 @@
 
 namespace assay {
 
-// A file that stays open, so that what is read later is the file whose header was checked.
 class OpenFile {
  public:
-  explicit OpenFile(std::filesystem::path path);
+  explicit OpenFile(const std::filesystem::path& path);
   OpenFile(const OpenFile&) = delete;
   OpenFile& operator=(const OpenFile&) = delete;
   ~OpenFile();
 
-  const std::filesystem::path& path() const { return path_; }
   int descriptor() const { return descriptor_; }
 
  private:
-  std::filesystem::path path_;
   int descriptor_;
+};
+
+// A file whose header was checked. It is open only while it is read, since a checkpoint can have
+// more files than a process has descriptors.
+class StoredFile {
+ public:
+  StoredFile(std::filesystem::path path, const OpenFile& opened);
+
+  const std::filesystem::path& path() const { return path_; }
+  // Throws CheckpointError if it is no longer the file that was checked.
+  std::unique_ptr<OpenFile> reopen() const;
+
+ private:
+  std::filesystem::path path_;
+  std::array<int64_t, 4> version_;
 };
 
 // A tensor in a file, as Torch would hold it.
 struct StoredTensor {
-  std::shared_ptr<const OpenFile> file;
+  std::shared_ptr<const StoredFile> file;
   int64_t offset = 0;  // In bytes, from the start of the file.
   // Undefined for the 6-bit floats, which Torch lacks. 4-bit floats come in pairs, so their last
   // dimension is half of the header's.

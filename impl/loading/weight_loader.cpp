@@ -7,7 +7,12 @@
 #include <map>
 #include <set>
 
+#include "assay/loading/adapters.h"
+#include "assay/loading/dtypes.h"
+#include "assay/loading/hub.h"
+#include "assay/loading/load_hooks.h"
 #include "assay/loading/load_plan.h"
+#include "assay/loading/model_config.h"
 #include "assay/loading/random_init.h"
 #include "assay/python/define.h"
 
@@ -74,7 +79,7 @@ void on_all_ranks(const std::function<void()>& step) {
   const std::vector<py::object> reports = from_all_ranks(report);
 
   const auto message = [&](int rank) {
-    return std::string(py::str("{} (found by rank {})").format(reports[rank][py::int_(1)], rank));
+    return c10::str(printable(reports[rank][py::int_(1)]), " (found by rank ", rank, ")");
   };
   if (failure) {
     if (!failure->matches(types[type])) throw py::error_already_set(*failure);
@@ -151,13 +156,6 @@ at::ScalarType resolve_dtype(const py::object& dtype) {
   return dtype.cast<at::ScalarType>();
 }
 
-std::optional<std::string> file_named_by_config(const ModelState& state) {
-  const py::object config = py::getattr(state.root(), "config", py::none());
-  const py::object name = py::getattr(config, "transformers_weights", py::none());
-  if (!py::isinstance<py::str>(name)) return std::nullopt;
-  return name.cast<std::string>();
-}
-
 // A collective. Ranks may hold different parts of the model, so a key is missing if any rank misses
 // it, and unexpected only if none uses it.
 void report_keys(const LoadPlan& plan, const Checkpoint& checkpoint, bool strict) {
@@ -212,23 +210,36 @@ void load_pretrained(const py::object& model, const py::object& weights_path,
   at::Device target = at::kCPU;
   Checkpoint checkpoint;
   LoadPlan plan;
+  py::object generation_config;
   on_all_ranks([&] {
     target = resolve_device(device, state);
-    checkpoint = open_checkpoint(to_path(weights_path), file_named_by_config(state));
+    check_load_hooks(state);
+    const NamedFiles named = files_named_by_config(state);
+    checkpoint = open_checkpoint(checkpoint_folder(weights_path, state, named), named);
+    check_plain_checkpoint(state, checkpoint.folder);
+    const Dtypes dtypes(state, scalar_type);
+    dtypes.assign();
     plan = plan_load(state, checkpoint);
-    state.check_wrappers(target, scalar_type);
+    dtypes.assign();  // For the weights that the plan has untied.
+    check_adapters(state, plan.to_initialize);
+    check_derived_buffers(model, plan.to_initialize, false);
+    state.check_wrappers(target);
+    generation_config = read_generation_config(state, weights_path, checkpoint.folder);
   });
   report_keys(plan, checkpoint, strict);
   log_loading("info", "Loading pretrained weights from " + checkpoint.folder.string());
   on_all_ranks([&] {
-    state.materialize(target, scalar_type);
-    read_planned(plan, [&](int64_t done, int64_t total) { progress.update(done, total); });
+    state.materialize(target);
+    read_planned(plan, checkpoint,
+                 [&](int64_t done, int64_t total) { progress.update(done, total); });
+    update_configs(state, scalar_type, generation_config);
   });
   // Every rank takes part, since pipeline stages differ in what they miss.
   const SharedRandomState shared(state);
   Lines warnings;
   on_all_ranks([&] { warnings = initialize_weights(state, plan.to_initialize); });
   warn_for_all_ranks(warnings);
+  on_all_ranks([&] { derive_magnitudes(state, plan.to_initialize); });
 }
 
 // A model that one rank holds alone may be initialised by that rank alone.
@@ -257,10 +268,17 @@ void init_random(const py::object& model, const py::object& device, const py::ob
   at::Device target = at::kCPU;
   on_its_ranks(state, [&] {
     target = resolve_device(device, state);
-    state.check_wrappers(target, scalar_type);
+    Dtypes(state, scalar_type).assign();
+    check_adapters(state, state.weights());
+    check_derived_buffers(model, state.weights(), true);
+    state.check_wrappers(target);
   });
-  on_its_ranks(state, [&] { state.materialize(target, scalar_type); });
+  on_its_ranks(state, [&] {
+    state.materialize(target);
+    update_configs(state, scalar_type, py::none());
+  });
   with_shared_randomness(state, [&] { return initialize_model(state); });
+  on_its_ranks(state, [&] { derive_magnitudes(state, state.weights()); });
 }
 
 void load(const py::object& model, const py::object& weights_path, const py::object& device,
@@ -349,6 +367,7 @@ void init_parameter(const py::object& model, const py::str& name) {
   std::vector<Weight*> wanted = state.weights();
   std::erase_if(wanted, [&](const Weight* weight) { return !weight->tensor.is(tensor); });
   with_shared_randomness(state, [&] { return initialize_weights(state, wanted); });
+  derive_magnitudes(state, wanted);
 }
 
 void post_process(const py::object& model, const py::object& buffer_dict,
@@ -398,14 +417,17 @@ void post_process(const py::object& model, const py::object& buffer_dict,
     }
     return warnings;
   });
+  derive_magnitudes(state, missing);
 }
 
-// OSError picks its subclass, such as FileNotFoundError, from the error number.
 // NOLINTNEXTLINE(performance-unnecessary-value-param): pybind11 fixes the signature.
-void translate_filesystem_error(std::exception_ptr thrown) {
+void translate_errors(std::exception_ptr thrown) {
   try {
     if (thrown) std::rethrow_exception(thrown);
+  } catch (const CheckpointError& error) {
+    py::set_error(checkpoint_error, printable(std::string(error.what())));
   } catch (const std::filesystem::filesystem_error& error) {
+    // OSError picks its subclass, such as FileNotFoundError, from the error number.
     const py::object raised = py::handle(PyExc_OSError)(
         error.code().value(), "WeightLoader: " + error.code().message(), to_str(error.path1()));
     py::set_error(py::type::handle_of(raised), raised);
@@ -435,8 +457,9 @@ py::object with_dtype_default(const py::object& function, const py::object& dtyp
 
 void bind_weight_loader(py::module_& module) {
   checkpoint_error =
-      py::register_local_exception<CheckpointError>(module, "CheckpointError", PyExc_ValueError);
-  py::register_local_exception_translator(&translate_filesystem_error);
+      py::exception<CheckpointError>(module, "CheckpointError", PyExc_ValueError).release();
+  checkpoint_error.attr("__doc__") = "A checkpoint is damaged, or does not fit the model.";
+  py::register_local_exception_translator(&translate_errors);
 
   const py::object float32 = import("torch").attr("float32");
   const py::object type =

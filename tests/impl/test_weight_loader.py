@@ -4,6 +4,7 @@ import inspect
 import json
 import logging.handlers
 import os
+import resource
 import subprocess
 import sys
 from pathlib import Path
@@ -17,7 +18,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.testing import assert_close
 
-from torch_assay import WeightLoader
+from torch_assay import CheckpointError, WeightLoader
 
 FLOAT8 = torch.ones(4, 4).to(torch.float8_e4m3fn)
 OWN_HEAD = {"head.weight": torch.ones(7, 4)}
@@ -170,12 +171,11 @@ def test_a_declared_tie_is_made_unless_its_ends_differ(write, caplog, make):
     assert isinstance(model.head.weight, nn.Parameter) and model.head.weight.requires_grad
 
 
-def test_a_tie_that_only_the_code_makes_is_kept_with_a_warning(write, caplog):
+def test_a_tie_that_only_the_code_makes_cannot_take_two_values(write):
     model = tie(empty())
     model.config.tie_word_embeddings = False
-    WeightLoader.load(model, write(stored(**OWN_HEAD)), "cpu")
-    assert model.head.weight is model.embed.weight
-    assert "only the first is loaded" in caplog.text
+    with pytest.raises(CheckpointError, match="differ in the checkpoint but are one tensor"):
+        WeightLoader.load(model, write(stored(**OWN_HEAD)), "cpu")
 
 
 def test_t5_keeps_a_head_of_its_own_as_from_pretrained_does(write):
@@ -217,29 +217,114 @@ def test_a_missing_expert_is_refused(tmp_path, write, dropped, message):
         WeightLoader.load(model, write(kept), "cpu")
 
 
-def test_an_unsupported_conversion_is_refused(write, monkeypatch):
+def test_a_conversion_that_splits_a_tensor_is_run_or_refused_by_its_shapes(write, monkeypatch):
     from transformers import conversion_mapping
     from transformers.core_model_loading import Chunk, WeightConverter
 
-    model = small_transformer("llama")
+    model, fused = small_transformer("llama"), torch.randn(16, 8)
     split = WeightConverter("fused.weight", ["gate_proj.weight", "up_proj.weight"], [Chunk(dim=0)])
     monkeypatch.setattr(conversion_mapping, "get_model_conversion_mapping", lambda _: [split])
-    folder = write({"model.layers.0.mlp.fused.weight": torch.ones(16, 8)})
-    with pytest.raises(ValueError, match=r"needs the conversion Chunk of .*mlp\.fused\.weight"):
+    key, mlp = "model.layers.0.mlp.fused.weight", model.model.layers[0].mlp
+    WeightLoader.load(model, write({key: fused}), "cpu")
+    with pytest.raises(CheckpointError, match=r"\(8, 8\) in the model and \(7, 8\).*fused"):
+        WeightLoader.load(model, write({key: torch.ones(14, 8)}), "cpu")
+    assert torch.equal(torch.cat([mlp.gate_proj.weight, mlp.up_proj.weight]), fused)
+
+
+@pytest.mark.parametrize("key", ["mix.qweight", "mix.weight_blocks", "mix.weight.absmax"])
+def test_a_missing_weight_beside_an_unused_key_is_refused(write, key):
+    folder, model = write(stored(**{"mix.weight": None, key: torch.ones(2).int()})), empty()
+    with pytest.raises(CheckpointError, match=rf"'mix\.weight' is missing.*{key}.*dequantise"):
         WeightLoader.load(model, folder, "cpu")
+    assert all(parameter.is_meta for parameter in model.parameters())
 
 
-def test_a_base_checkpoint_loads_under_injected_lora(write, caplog):
-    from peft import LoraConfig, inject_adapter_in_model
+def transposing(state, prefix, *_):
+    state[prefix + "weight"] = state[prefix + "weight"].T
 
-    base, tokens = small_transformer("llama"), torch.arange(5)[None]
-    config = LoraConfig(r=2, target_modules=["q_proj"], init_lora_weights=False)
-    model = inject_adapter_in_model(config, small_transformer("llama"))
-    WeightLoader.load(model, write(base.state_dict()), "cpu")
-    layer = model.model.layers[0].self_attn.q_proj
-    assert layer.lora_A["default"].weight.any() and not layer.lora_B["default"].weight.any()
-    assert_close(model(tokens).logits, base(tokens).logits)
-    assert "unexpected" not in caplog.text
+
+class Transposing(nn.Linear):
+    def _load_from_state_dict(self, state, prefix, *more):
+        transposing(state, prefix)
+        super()._load_from_state_dict(state, prefix, *more)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda model: model.mix._register_load_state_dict_pre_hook(transposing),
+        lambda model: model.mix.register_load_state_dict_post_hook(lambda mix, _: mix.weight.t_()),
+        lambda model: setattr(model, "mix", Transposing(4, 4)),
+    ],
+)
+def test_code_that_would_change_what_a_module_loads_is_refused(write, change):
+    change(model := empty())
+    with pytest.raises(ValueError, match=r"'mix' has .*use load_state_dict"):
+        WeightLoader.load(model, write(stored()), "cpu", strict=True)
+
+
+class Counting(nn.Linear):
+    def get_extra_state(self):
+        return self.count
+
+    def set_extra_state(self, count):
+        self.count = count
+
+
+@pytest.mark.parametrize("count", [{"steps": 3}, torch.tensor(3)])
+def test_extra_state_is_set(tmp_path, count):
+    saved = nn.Sequential(Counting(2, 2))
+    saved[0].count = count
+    torch.save(saved.state_dict(), tmp_path / "model.pt")
+    WeightLoader.load(model := nn.Sequential(Counting(2, 2)), tmp_path, "cpu", strict=True)
+    assert model[0].count == count
+
+
+def test_a_buffer_that_is_not_saved_keeps_its_values_and_is_never_made_up(write):
+    def with_table(device):
+        model = empty()
+        model.register_buffer("table", torch.ones(3, device=device), persistent=False)
+        return model
+
+    WeightLoader.load(model := with_table("cpu"), write(stored(table=torch.zeros(3))), "cpu")
+    assert model.table.tolist() == [1, 1, 1]
+    for path in (write(stored()), None):
+        with pytest.raises(ValueError, match="no initialiser: table; .*init_empty_weights"):
+            WeightLoader.load(model := with_table("meta"), path, "cpu")
+        assert all(parameter.is_meta for parameter in model.parameters())
+
+
+def test_a_checkpoint_may_have_more_files_than_the_process_has_descriptors(write):
+    tensors = {str(index): torch.full((2,), float(index)) for index in range(300)}
+    for key, tensor in tensors.items():
+        folder = write({key: tensor}, f"{key}.safetensors")
+    model = nn.ParameterList(torch.empty(2, device="meta") for _ in tensors)
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (len(os.listdir("/proc/self/fd")) + 50, limits[1]))
+    try:
+        WeightLoader.load(model, folder, "cpu", strict=True)
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+    assert_close(dict(model.state_dict()), tensors, rtol=0, atol=0)
+
+
+def test_a_file_that_is_replaced_after_its_header_was_read_is_refused(write):
+    folder = write(stored())
+    tensors = WeightLoader._iterate_state_dict(folder / "model.safetensors")
+    (write(OWN_HEAD, "new") / "new").replace(folder / "model.safetensors")
+    with pytest.raises(CheckpointError, match="replaced"):
+        next(tensors)
+
+
+def test_a_folder_whose_name_is_not_utf_8(write, tmp_path, caplog):
+    (folder := tmp_path / os.fsdecode(b"caf\xe9")).mkdir()
+    with pytest.raises(FileNotFoundError, match=r"caf\\xe9"):
+        WeightLoader.load(empty(), folder, "cpu")
+    (write(stored(extra=torch.ones(1))) / "model.safetensors").rename(folder / "model.safetensors")
+    with pytest.raises(CheckpointError, match=r"caf\\xe9"):
+        WeightLoader.load(empty(), folder, "cpu", strict=True)
+    WeightLoader.load(model := empty(), folder, "cpu")
+    assert torch.equal(model.mix.weight, stored()["mix.weight"]) and r"caf\xe9" in caplog.text
 
 
 class Assigning(Tied):
@@ -305,6 +390,8 @@ def test_two_ranks(write):
     for name, changes in {"own_head": OWN_HEAD, "no_bias": {"gain.bias": None}}.items():
         (folder / name).mkdir()
         write(stored(**changes), f"{name}/model.safetensors")
+    (folder / "linear").mkdir()
+    write(nn.Linear(5, 4).state_dict(), "linear/model.safetensors")
     ranks = [subprocess.Popen([sys.executable, __file__, str(rank), folder]) for rank in range(2)]
     try:
         assert [rank.wait(timeout=240) for rank in ranks] == [0, 0]
@@ -403,6 +490,36 @@ def check_changes_that_would_break_a_wrapper_are_refused(rank, folder):
         WeightLoader.load(DistributedDataParallel(Tied()), folder, "cpu")
 
 
+def check_a_tie_across_two_shardings_is_refused_unless_frozen(folder):
+    from torch.distributed.fsdp import fully_shard
+
+    fully_shard((model := empty()).head, mesh=dist.init_device_mesh("cpu", (2,)))
+    with pytest.raises(ValueError, match="sharded differently.*shard them alike, or freeze both"):
+        WeightLoader.load(model, folder, "cpu")
+    WeightLoader.load(model.requires_grad_(False), folder, "cpu")
+    assert torch.equal(model.head.weight.full_tensor(), stored()["embed.weight"])
+
+
+def check_placements_that_only_a_newer_torch_has(folder):
+    from torch.distributed.fsdp import fully_shard
+    from torch.distributed.fsdp._fully_shard import _fsdp_common as fsdp
+    from torch.distributed.tensor import Shard
+
+    if torch.__version__ < "2.16":
+        return
+    mesh = dist.init_device_mesh("cpu", (2,))
+    other = fsdp.FSDPMeshInfo(dist.DeviceMesh.from_group(dist.new_group(), "cpu"), shard_mesh_dim=0)
+    plain = nn.Linear(5, 4)
+    plain.load_state_dict(load_file(folder / "linear/model.safetensors"))
+    for place in (
+        lambda parameter: Shard(parameter.dim() - 1),  # Three columns, and two.
+        lambda parameter: fsdp.ShardPlacementResult(None, other) if parameter.dim() == 1 else None,
+    ):
+        model = fully_shard(nn.Linear(5, 4, device="meta"), mesh=mesh, shard_placement_fn=place)
+        WeightLoader.load(model, folder / "linear", "cpu", strict=True)
+        assert_close(model(torch.eye(5)), plain(torch.eye(5)))
+
+
 def run_rank(rank, folder):
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=2)
@@ -413,6 +530,8 @@ def run_rank(rank, folder):
     check_keys_are_reported_for_all_stages(rank, folder)
     check_a_shared_parameter_cannot_be_untied_under_a_wrapper(folder)
     check_changes_that_would_break_a_wrapper_are_refused(rank, folder)
+    check_a_tie_across_two_shardings_is_refused_unless_frozen(folder)
+    check_placements_that_only_a_newer_torch_has(folder)
     dist.destroy_process_group()
 
 

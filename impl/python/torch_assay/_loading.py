@@ -1,6 +1,7 @@
 """Creating empty models, and loading checkpoints into sharded ones."""
 
 from ._C.loading import (
+    CheckpointError,
     ModelLoader,
     WeightLoader,
     _find_submodule,
@@ -10,6 +11,7 @@ from ._C.loading import (
 )
 
 __all__ = [
+    "CheckpointError",
     "ModelLoader",
     "WeightLoader",
     "_find_submodule",

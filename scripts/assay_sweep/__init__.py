@@ -1,0 +1,1 @@
+"""Compares WeightLoader with from_pretrained over transformers' architectures."""

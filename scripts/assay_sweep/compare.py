@@ -1,0 +1,104 @@
+"""One architecture, loaded both ways in each mode."""
+
+import contextlib
+from collections.abc import Iterator
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from assay_reference.exact import loading as exact
+from torch_assay import ModelLoader, WeightLoader
+
+from .small import small_models
+
+F32, BF16 = torch.float32, torch.bfloat16
+MODES = {
+    # The dtype of the file, the one given to ModelLoader, and the one given to load.
+    "float32": (F32, None, F32),
+    "dtype=bfloat16": (F32, BF16, BF16),
+    "dtype=bfloat16, built in float32": (F32, F32, BF16),
+    "from a bfloat16 file": (BF16, None, F32),
+}
+
+
+def logits(model: Any) -> Tensor:
+    tokens = torch.tensor([[3, 11, 4, 12, 5, 9]])
+    more = {"decoder_input_ids": tokens} if model.config.is_encoder_decoder else {}
+    torch.manual_seed(0)
+    with torch.no_grad():
+        return model(input_ids=tokens, use_cache=False, **more).logits
+
+
+def logits_if_any(model: Any) -> Tensor | None:
+    """Some need an image or a sound, and some do not run at the sizes that they were given."""
+    with contextlib.suppress(Exception):
+        return logits(model)
+    return None
+
+
+def differences(model: Any, expected: Any, expected_logits: Tensor | None) -> Iterator[str]:
+    ours, theirs = exact.states(model), exact.states(expected)
+    yield from ours.keys() ^ theirs.keys()
+    for name in sorted(ours.keys() & theirs.keys()):
+        if not exact.same_bits(ours[name].detach(), theirs[name].detach()):
+            yield f"{name} ({ours[name].dtype}, for {theirs[name].dtype})"
+    if exact.ties(model) != exact.ties(expected):
+        yield "ties"
+    if getattr(model, "generation_config", None) != getattr(expected, "generation_config", None):
+        yield "generation config"
+    if expected_logits is not None and not exact.same_bits(logits(model.eval()), expected_logits):
+        yield "logits"
+
+
+def _best_model(name: str) -> Any:
+    """The first that runs, or else the first."""
+    first = None
+    try:
+        for model in small_models(name):
+            if logits_if_any(model) is not None:
+                return model
+            first = first or model
+    except Exception:
+        if first is None:
+            raise
+    return first
+
+
+def _verdict(folder: Path, mode: str, expected: Any, expected_logits: Tensor | None) -> str:
+    _, built, loaded = MODES[mode]
+    try:
+        loader = ModelLoader(SimpleNamespace(model_name_or_path=str(folder)), "meta", dtype=built)
+        loader.hf_config = type(expected.config).from_pretrained(folder)
+        model, path = loader.create_model(type(expected))
+        WeightLoader.load(model, path, "cpu", dtype=loaded)
+    except Exception as error:
+        return f"refused: {type(error).__name__}: {error}"
+    try:
+        wrong = list(differences(model, expected, expected_logits))
+    except Exception as error:
+        wrong = [f"the forward pass raises {error!r}"]
+    return f"differs: {len(wrong)}, {', '.join(wrong[:4])}" if wrong else "same"
+
+
+def compare(name: str, scratch: Path) -> dict[str, Any]:
+    """A verdict for each mode. Raises if transformers itself cannot build, save or load it."""
+    source = _best_model(name)
+    if hasattr(source, "generation_config"):
+        source.generation_config.eos_token_id = [2, 7]
+    for dtype in (F32, BF16):
+        source.to(dtype).save_pretrained(scratch / str(dtype))
+
+    verdicts, references = {}, {}
+    for mode, (stored, _, loaded) in MODES.items():
+        folder = scratch / str(stored)
+        if (stored, loaded) not in references:
+            expected = type(source).from_pretrained(folder, dtype=loaded)
+            # Tensors in a mapped file may be misaligned, which changes a product's last bits.
+            for parameter in expected.parameters():
+                parameter.data = parameter.data.clone()
+            references[stored, loaded] = expected, logits_if_any(expected)
+        verdicts[mode] = _verdict(folder, mode, *references[stored, loaded])
+    return {"verdicts": verdicts, "ran": references[F32, F32][1] is not None}
