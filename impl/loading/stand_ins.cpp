@@ -36,6 +36,21 @@ StandIns::StandIns(const ModelState& state)
   mode_ = import("torch.overrides").attr("TorchFunctionMode")();
   // Torch insists on a method that is bound to the mode.
   mode_.attr("__torch_function__") = import("types").attr("MethodType")(handler, mode_);
+
+  // The mode does not see this method, so a write through it would go unnoticed and be overwritten.
+  for (const Weight* weight : state.weights()) {
+    if (!weight->is_dtensor) continue;
+    weight->tensor.attr("__dict__")["to_local"] = py::cpp_function(
+        [this, weight](const py::kwargs& /*unused*/) { return substitute(weight->tensor); });
+  }
+}
+
+StandIns::~StandIns() {
+  for (const Weight* weight : state_.weights()) {
+    if (weight->is_dtensor && PyObject_DelAttrString(weight->tensor.ptr(), "to_local") != 0) {
+      PyErr_WriteUnraisable(weight->tensor.ptr());
+    }
+  }
 }
 
 void StandIns::run(int64_t node, const std::function<void()>& initializer) {

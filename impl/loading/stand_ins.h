@@ -17,6 +17,7 @@ class StandIns {
   explicit StandIns(const ModelState& state);
   StandIns(const StandIns&) = delete;
   StandIns& operator=(const StandIns&) = delete;
+  ~StandIns();
 
   std::unordered_set<const Weight*> wanted;
   std::unordered_set<const Weight*> unset;  // Wanted, and not yet given values in full.

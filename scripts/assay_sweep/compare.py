@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -39,17 +40,35 @@ def logits_if_any(model: Any) -> Tensor | None:
     return None
 
 
-def differences(model: Any, expected: Any, expected_logits: Tensor | None) -> Iterator[str]:
-    ours, theirs = exact.states(model), exact.states(expected)
+@dataclass
+class Reference:
+    """What from_pretrained gave, noted before it ran: a forward pass may cast a tensor."""
+
+    model: Any
+    states: dict[str, Tensor]
+    logits: Tensor | None
+
+    @classmethod
+    def load(cls, model_cls: Any, folder: Path, dtype: torch.dtype) -> "Reference":
+        model = model_cls.from_pretrained(folder, dtype=dtype)
+        # Tensors in a mapped file may be misaligned, which changes a product's last bits.
+        for parameter in model.parameters():
+            parameter.data = parameter.data.clone()
+        states = {name: state.detach() for name, state in exact.states(model).items()}
+        return cls(model, states, logits_if_any(model))
+
+
+def differences(model: Any, expected: Reference) -> Iterator[str]:
+    ours, theirs = exact.states(model), expected.states
     yield from ours.keys() ^ theirs.keys()
     for name in sorted(ours.keys() & theirs.keys()):
-        if not exact.same_bits(ours[name].detach(), theirs[name].detach()):
+        if not exact.same_bits(ours[name].detach(), theirs[name]):
             yield f"{name} ({ours[name].dtype}, for {theirs[name].dtype})"
-    if exact.ties(model) != exact.ties(expected):
+    if exact.ties(model) != exact.ties(expected.model):
         yield "ties"
-    if getattr(model, "generation_config", None) != getattr(expected, "generation_config", None):
+    if model.can_generate() and model.generation_config != expected.model.generation_config:
         yield "generation config"
-    if expected_logits is not None and not exact.same_bits(logits(model.eval()), expected_logits):
+    if expected.logits is not None and not exact.same_bits(logits(model.eval()), expected.logits):
         yield "logits"
 
 
@@ -67,17 +86,17 @@ def _best_model(name: str) -> Any:
     return first
 
 
-def _verdict(folder: Path, mode: str, expected: Any, expected_logits: Tensor | None) -> str:
+def _verdict(folder: Path, mode: str, expected: Reference) -> str:
     _, built, loaded = MODES[mode]
     try:
         loader = ModelLoader(SimpleNamespace(model_name_or_path=str(folder)), "meta", dtype=built)
-        loader.hf_config = type(expected.config).from_pretrained(folder)
-        model, path = loader.create_model(type(expected))
+        loader.hf_config = type(expected.model.config).from_pretrained(folder)
+        model, path = loader.create_model(type(expected.model))
         WeightLoader.load(model, path, "cpu", dtype=loaded)
     except Exception as error:
         return f"refused: {type(error).__name__}: {error}"
     try:
-        wrong = list(differences(model, expected, expected_logits))
+        wrong = list(differences(model, expected))
     except Exception as error:
         wrong = [f"the forward pass raises {error!r}"]
     return f"differs: {len(wrong)}, {', '.join(wrong[:4])}" if wrong else "same"
@@ -95,10 +114,6 @@ def compare(name: str, scratch: Path) -> dict[str, Any]:
     for mode, (stored, _, loaded) in MODES.items():
         folder = scratch / str(stored)
         if (stored, loaded) not in references:
-            expected = type(source).from_pretrained(folder, dtype=loaded)
-            # Tensors in a mapped file may be misaligned, which changes a product's last bits.
-            for parameter in expected.parameters():
-                parameter.data = parameter.data.clone()
-            references[stored, loaded] = expected, logits_if_any(expected)
-        verdicts[mode] = _verdict(folder, mode, *references[stored, loaded])
-    return {"verdicts": verdicts, "ran": references[F32, F32][1] is not None}
+            references[stored, loaded] = Reference.load(type(source), folder, loaded)
+        verdicts[mode] = _verdict(folder, mode, references[stored, loaded])
+    return {"verdicts": verdicts, "ran": references[F32, F32].logits is not None}

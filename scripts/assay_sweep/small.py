@@ -39,9 +39,13 @@ _NEEDED: dict[str, Any] = {
     "n_routed_experts": 4,
     "n_shared_experts": 1,
     "num_experts_per_tok": 2,
+    "num_experts": 4,
+    "top_k_experts": 2,
+    "moe_intermediate_size": 32,
     "vocabulary_map": {"<image>": 100},
 }
 _MAMBA = {"mamba_n_heads": 4, "mamba_d_head": 32}
+_SECTIONS = {"rope_parameters": {"rope_theta": 1e4, "mrope_section": [3, 3, 2]}}
 _HYBRID = {**_MAMBA, "layer_types": ["mamba", "attention"]}
 # What the patterns cannot know, by model type: sizes that must agree in some other way.
 _EXCEPTIONS: dict[str, dict[str, Any]] = {
@@ -52,6 +56,14 @@ _EXCEPTIONS: dict[str, dict[str, Any]] = {
     "lfm2_moe": {"layer_types": ["conv", "full_attention"]},
     "reformer": {"is_decoder": True, "axial_pos_embds_dim": [32, 32], "axial_pos_shape": [16, 16]},
     "dbrx": {"attn_config": {"kv_n_heads": 4, "rope_theta": 1e4, "clip_qkv": 8.0}},
+    "deepseek_ocr2_text": {"mlp_layer_types": ["dense", "sparse"]},
+    "ernie4_5_vl_moe_text": {"moe_intermediate_size": [32, 16], **_SECTIONS},
+    "qwen4_exp_text": {
+        **{"indexer_n_heads": 4, "indexer_kv_heads": 1, "indexer_head_dim": 16},
+        **{"indexer_budget": 8, "indexer_compress_ratio": 2},
+    },
+    **dict.fromkeys(("qwen2_vl_text", "qwen2_5_vl_text", "qwen2_5_omni_text"), _SECTIONS),
+    **dict.fromkeys(("glm4v_text", "glm_ocr_text", "paddleocr_vl_text"), _SECTIONS),
     "florence_vision": {"embed_dim": [32] * 4, "num_heads": [4] * 4, "num_groups": [4] * 4},
 }
 
@@ -71,14 +83,21 @@ def _shrunk(fields: dict[str, Any], depth: int | None) -> dict[str, Any]:
 
     def shrink(name: str, value: Any) -> Any:
         if name == "per_layer_config" and value and depth:
-            return {layer: _shrunk(own, depth) for layer, own in value.items() if int(layer) < depth}
+            return {
+                layer: _shrunk(own, depth) for layer, own in value.items() if int(layer) < depth
+            }
         if name == "mrope_section" and value:
             return [2, 2, 4] if len(value) == 3 else value  # Half of a head.
         if value is None:
             return _NEEDED.get(name)
         if isinstance(value, dict):
             return _shrunk(value, depth)
-        if isinstance(value, list | tuple) and depth and len(value) in depths and len(value) > depth:
+        if (
+            isinstance(value, list | tuple)
+            and depth
+            and len(value) in depths
+            and len(value) > depth
+        ):
             # One entry for each layer. Each kind of layer should still occur.
             kinds = [kind for at, kind in enumerate(value) if kind not in value[:at]]
             return (kinds + list(value))[:depth] if len(kinds) < 5 else value[:depth]
@@ -115,10 +134,11 @@ def small_models(name: str) -> Iterator[Any]:
         except Exception as error:
             failure = failure or error
             continue
-        # Ones and zeros would hide a narrowed dtype, or a tensor in another's place.
+        # Ones and zeros would hide a narrowed dtype, or a tensor in another's place. Zaya
+        # marks an expert with -1, which from_pretrained writes over whatever is stored there.
         for tensor in model.state_dict().values():
             if tensor.is_floating_point():
-                tensor.add_(torch.rand_like(tensor), alpha=0.02)
+                tensor.add_(torch.rand_like(tensor) * (tensor != -1), alpha=0.02)
         yield model
     if failure:
         raise failure

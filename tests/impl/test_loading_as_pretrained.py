@@ -187,7 +187,9 @@ def test_a_hub_name_loads_from_the_hubs_cache(saved, tmp_path, monkeypatch):
 
 
 def test_an_older_transformers_than_the_stated_one_is_refused(saved, monkeypatch):
-    extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
+    extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"][
+        "optional-dependencies"
+    ]
     (lowest,) = (need.split(">=")[1] for need in extras["models"] if "transformers" in need)
     model = on_meta(saved / "llama")
     monkeypatch.setattr(sys.modules["transformers"], "__version__", "5.5.0")
@@ -258,7 +260,9 @@ def test_stored_adapters_are_loaded_and_must_be_whole(saved, tmp_path):
     model = adapted(on_meta(saved / "llama"), config)
     WeightLoader.load(model, tmp_path, "cpu", strict=True)
     assert_same(model, expected)
-    save_file({k: v for k, v in tensors.items() if "lora_B" not in k}, tmp_path / "model.safetensors")
+    save_file(
+        {k: v for k, v in tensors.items() if "lora_B" not in k}, tmp_path / "model.safetensors"
+    )
     with pytest.raises(CheckpointError, match=r"missing keys: .*lora_B"):
         WeightLoader.load(model, tmp_path, "cpu", strict=True)
 
@@ -301,8 +305,10 @@ def test_a_merged_adapter_is_refused(saved):
 
 
 def test_a_part_of_the_sweep(tmp_path):
-    """Between them they have every kind of conversion, and of tensor that stays in float32."""
-    names = ["GPTJForCausalLM", "T5ForConditionalGeneration"]
+    """They have fused, split, transposed and permuted tensors, and ones that stay in float32."""
+    names = [f"{name}ForCausalLM" for name in ("GPTJ", "DeepseekV3", "Gemma2", "Mamba", "Inkling2")]
+    families = ("T5", "Qwen3VLMoe", "Ernie4_5_VLMoe", "Kimi_K25", "Molmo2")
+    names += [f"{name}ForConditionalGeneration" for name in families]
     command = [sys.executable, ROOT / "scripts/sweep_loading.py", "--out", tmp_path / "out", *names]
     subprocess.run(command, check=True, timeout=600)
     results = [json.loads(line) for line in (tmp_path / "out").read_text().splitlines()]

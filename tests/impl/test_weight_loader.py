@@ -433,6 +433,16 @@ def check_random_values_are_rank_0s_unsharded_ones(rank):
     assert not plain.embed.weight[5].any()
 
 
+def check_an_initialiser_may_write_through_to_local():
+    class Local(Tied):
+        def _init_weights(self, module):
+            if module is self.mix:
+                module.bias.to_local().fill_(3)
+
+    WeightLoader.load(model := sharded(Local()), None, "cpu")
+    assert model.mix.bias.to_local().tolist() == [3, 3]
+
+
 def check_a_failure_on_one_rank_is_raised_on_both(rank, folder):
     with pytest.raises(FileNotFoundError, match=r"absent.*found by rank 1"):
         WeightLoader.load(sharded(), folder / "absent" if rank else folder, "cpu")
@@ -526,6 +536,7 @@ def run_rank(rank, folder):
     check_training_matches_an_unsharded_model(folder)
     check_training_matches_an_unsharded_model(folder / "own_head")
     check_random_values_are_rank_0s_unsharded_ones(rank)
+    check_an_initialiser_may_write_through_to_local()
     check_a_failure_on_one_rank_is_raised_on_both(rank, folder)
     check_keys_are_reported_for_all_stages(rank, folder)
     check_a_shared_parameter_cannot_be_untied_under_a_wrapper(folder)

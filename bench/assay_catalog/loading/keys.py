@@ -44,6 +44,11 @@ def cases() -> Iterator[Case]:
     extra = partial(toy_job, write=edited({"extra.weight": torch.ones(3)}))
     yield case("an unexpected key", extra)
     yield case("a warning of an unexpected key", extra, _QUIET, {"warns_of": ["extra.weight"]})
+    yield case(
+        "a stale copy of a derived buffer",
+        partial(toy_job, write=edited({"table": torch.zeros(7)})),
+        "the original loads a stored copy of a buffer that the model derives",
+    )
     yield case("a missing module", without("q_proj.weight", "q_proj.bias"))
     yield case("a missing buffer", without("scale"))
     yield case(

@@ -148,6 +148,12 @@ def cases() -> Iterator[Case]:
         "the original leaves the buffer uninitialised",
     )
     yield _refused(
+        "a quantised weight",
+        folder(edited({"q_proj.weight": None, "q_proj.qweight": torch.ones(1, 7).int()})),
+        ["q_proj.weight", "q_proj.qweight"],
+        "the original gives the layer random weights",
+    )
+    yield _refused(
         "an index that leaves its folder",
         folder(_escaping_index),
         ["../x.safetensors"],
