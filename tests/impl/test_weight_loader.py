@@ -289,7 +289,7 @@ def test_a_buffer_that_is_not_saved_keeps_its_values_and_is_never_made_up(write)
     WeightLoader.load(model := with_table("cpu"), write(stored(table=torch.zeros(3))), "cpu")
     assert model.table.tolist() == [1, 1, 1]
     for path in (write(stored()), None):
-        with pytest.raises(ValueError, match="no initialiser: table; .*init_empty_weights"):
+        with pytest.raises(ValueError, match=r"no initialiser: table; .*init_empty_weights"):
             WeightLoader.load(model := with_table("meta"), path, "cpu")
         assert all(parameter.is_meta for parameter in model.parameters())
 
@@ -504,7 +504,7 @@ def check_a_tie_across_two_shardings_is_refused_unless_frozen(folder):
     from torch.distributed.fsdp import fully_shard
 
     fully_shard((model := empty()).head, mesh=dist.init_device_mesh("cpu", (2,)))
-    with pytest.raises(ValueError, match="sharded differently.*shard them alike, or freeze both"):
+    with pytest.raises(ValueError, match=r"sharded differently.*shard them alike, or freeze both"):
         WeightLoader.load(model, folder, "cpu")
     WeightLoader.load(model.requires_grad_(False), folder, "cpu")
     assert torch.equal(model.head.weight.full_tensor(), stored()["embed.weight"])
