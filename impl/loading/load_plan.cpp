@@ -143,6 +143,7 @@ class Planner {
 
   void match_keys() {
     std::vector<std::string> keys;
+    keys.reserve(checkpoint_.tensors.size() + checkpoint_.objects.size());
     for (const auto& entry : checkpoint_.tensors) keys.push_back(entry.first);
     for (const auto& entry : checkpoint_.objects) keys.push_back(entry.first);
     std::ranges::sort(keys, natural_less);
