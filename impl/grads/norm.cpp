@@ -177,7 +177,10 @@ class Norm {
   Sets by_layout() const {
     Sets sets;
     for (const Part& part : parts_) {
-      sets[hash_of(part.gradient->split, part.gradient->shard)].push_back(&part);
+      // By width too, so that 16-bit gradients do not loosen the comparison of the others.
+      const Gradient& gradient = *part.gradient;
+      sets[hash_of(hash_of(gradient.split, gradient.shard), gradient.local.element_size())]
+          .push_back(&part);
     }
     return sets;
   }

@@ -245,10 +245,19 @@ Scope::Entered enter_merge(const py::object& model, const py::object& group, Exa
       }
       return py::none();
     });
-    patches.add(tuner, "merge_and_unload", [check, unloading](const Patch::Call& call) {
+    patches.add(tuner, "merge_and_unload", [survey, check, unloading](const Patch::Call& call) {
       const auto values =
           arguments(call, "merge_and_unload", {"progressbar", "safe_merge", "adapter_names"});
       check(call.self, values[2], truthy(values[1]));
+      const py::set inside(call.self.attr("modules")());
+      for (const PeftLayer& layer : survey->layers) {
+        if (layer.selected || !inside.contains(layer.module) || !would_merge(layer, values[2]))
+          continue;
+        raise(
+            PyExc_ValueError,
+            "patch_lora_merge: merge_and_unload would drop the adapter of '" + layer.name +
+                "', which parameter_group leaves out; call merge_adapter and then unload for that");
+      }
       *unloading = true;
       const auto done = c10::make_scope_exit([&] { *unloading = false; });
       return call.own(*call.args, **call.kwargs);
@@ -271,7 +280,8 @@ Scope::Entered enter_unmerge(const py::object& model, Exact exact) {
   for (const py::handle tuner : survey->tuners) {
     patches.add(tuner, "unmerge_adapter", [survey, exact](const Patch::Call& call) -> py::object {
       arguments(call, "unmerge_adapter", {});
-      if (exact == true) check_all(*survey, call.self, check_exact_unmerge);
+      if (exact != false)
+        check_all(*survey, call.self, exact ? check_exact_unmerge : check_unmerge);
       const TunerLoop loop(call, "unmerge_adapter");
       if (loop.needs_peft) return call.own();
       for (const py::object& layer : loop.layers) layer.attr("unmerge")();

@@ -76,6 +76,10 @@ Names pending_names(const py::handle& module, const py::object& requested) {
   for (const py::handle item : wanted) {
     if (!py::isinstance<py::str>(item)) continue;
     auto name = item.cast<std::string>();
+    if (std::ranges::count(pending, name) > 0) {
+      raise(PyExc_ValueError,
+            "patch_lora_merge: needs each adapter once, got '" + name + "' twice");
+    }
     if (holds(module, name) && std::ranges::count(merged, name) == 0) {
       pending.push_back(std::move(name));
     }
@@ -190,14 +194,25 @@ class Fusable {
     for (const auto& [memory, values] : copies) memory.copy_(values);
   }
 
-  // Whether the weight and the adapters are as these merges left them.
-  bool can_revert(const std::vector<Saved::Step>& steps) const {
+  bool has_adapters_of(const std::vector<Saved::Step>& steps) const {
     const std::vector<LoraUpdate> updates = merges_of(steps, weight_);
     for (size_t i = 0; i < steps.size(); ++i) {
       if (updates[i].operands() != steps[i].remainder.operands) return false;
     }
+    return true;
+  }
+
+  bool has_weight_after(const std::vector<Saved::Step>& steps) const {
     const py::gil_scoped_release release;
     return checksum(weight_) == steps.back().remainder.merged;
+  }
+
+  // As when the base model is loaded again, or FSDP gathers it anew.
+  bool has_weight_before(const std::vector<Saved::Step>& steps) const {
+    const Tensor copy =
+        weight_.new_empty_strided(weight_.sizes(), weight_.strides()).copy_(weight_);
+    for (const LoraUpdate& update : merges_of(steps, copy)) update.apply();
+    return checksum(copy) == steps.back().remainder.merged;
   }
 
   // For when PEFT's own code is about to change the weight.
@@ -365,14 +380,42 @@ py::dict base_parameters(const py::handle& module) {
   return parameters;
 }
 
-// What the layer has saved, unless the weights or adapters that it is for have changed since.
+// Where a subtraction would be sure to ruin the base weight.
+void check_can_subtract(const PeftLayer& layer, const Saved& saved,
+                        const std::optional<Fusable>& fusable) {
+  if (saved.steps.empty()) return;
+  const bool is_sharded =
+      !fusable && py::hasattr(base_of(layer.module).attr("weight"), "placements");
+  const bool has_other_adapters =
+      fusable && !fusable->has_adapters_of(saved.steps) && fusable->has_weight_after(saved.steps);
+  if (!is_sharded && !has_other_adapters) return;
+  raise(PyExc_ValueError,
+        "patch_lora_unmerge: needs '" + layer.name + "' as it was merged, but " +
+            (is_sharded ? "it has been sharded since; unshard it"
+                        : "its adapters have changed since; put their values and scales back") +
+            ", or pass exact=False to subtract them as they are");
+}
+
+// What the layer has saved, unless its weights have changed since.
 std::optional<Saved> current_saved(const PeftLayer& layer, const std::optional<Fusable>& fusable) {
   const py::object base = base_of(layer.module);
   std::optional<Saved> saved = Saved::from(layer.module, base);
   if (!saved || saved->steps.empty()) return saved;
-  const bool holds =
-      fusable ? fusable->can_revert(saved->steps) : truthy(base.attr("weight").attr("is_meta"));
-  return holds ? saved : std::nullopt;
+  if (fusable && fusable->has_adapters_of(saved->steps) && fusable->has_weight_after(saved->steps))
+    return saved;
+  check_can_subtract(layer, *saved, fusable);
+  return !fusable && truthy(base.attr("weight").attr("is_meta")) ? saved : std::nullopt;
+}
+
+// What is left to restore, if the weight has its old values already.
+std::optional<Saved> saved_but_for_the_weight(const PeftLayer& layer,
+                                              const std::optional<Fusable>& fusable) {
+  std::optional<Saved> saved = Saved::from(layer.module, base_of(layer.module));
+  if (!saved || !fusable || saved->steps.empty() || !fusable->has_weight_before(saved->steps))
+    return std::nullopt;
+  saved->copy("weight");
+  saved->steps.clear();
+  return saved;
 }
 
 std::optional<Saved> current_saved(const PeftLayer& layer) {
@@ -498,7 +541,10 @@ void mark_unmerged(const py::handle& module) {
 // PEFT's code can stop half way, by an error or a signal. The layer is then left unmerged.
 void merge_by_peft(const PeftLayer& layer, Saved saved, const std::function<void()>& merge) {
   const py::handle module = layer.module;
-  if (!saved.steps.empty()) Fusable::of(layer, {}).value().replace_steps_with_a_copy(saved);
+  if (const std::optional<Fusable> earlier = Fusable::of(layer, {});
+      earlier && !saved.steps.empty()) {
+    earlier->replace_steps_with_a_copy(saved);
+  }
   for (const auto& [name, parameter] : base_parameters(module)) {
     if (truthy(parameter.attr("is_meta"))) return merge();
     saved.copy(name.cast<std::string>());
@@ -565,6 +611,17 @@ void forget_saved(const py::handle& module) {
   Patch::sweep(module, "unmerge");
 }
 
+void check_unmerge(const PeftLayer& layer) {
+  if (!Saved::is_in(layer.module)) return;
+  if (const std::optional<Saved> saved = Saved::from(layer.module, base_of(layer.module))) {
+    check_can_subtract(layer, *saved, Fusable::of(layer, {}));
+  }
+}
+
+bool would_merge(const PeftLayer& layer, const py::object& adapter_names) {
+  return !pending_names(layer.module, adapter_names).empty();
+}
+
 void check_exact_unmerge(const PeftLayer& layer) {
   if (layer.enclosed || !is_merged(layer.module) || current_saved(layer)) return;
   raise(PyExc_ValueError,
@@ -581,12 +638,11 @@ void unmerge_layer(const PeftLayer& layer, Exact exact, const py::object& own) {
   std::optional<Saved> saved;
   if (exact != false && Saved::is_in(module)) {
     saved = current_saved(layer, fusable);
-    if (!saved &&
-        PyErr_WarnEx(
-            PyExc_UserWarning,
-            "patch_lora_unmerge: a weight or an adapter was changed while it was merged, so the "
-            "adapter as it is now is subtracted, and the old weight is not restored",
-            1) != 0) {
+    if (!saved) saved = saved_but_for_the_weight(layer, fusable);
+    if (!saved && PyErr_WarnEx(PyExc_UserWarning,
+                               "patch_lora_unmerge: a weight was changed while it was merged, so "
+                               "its adapters are only subtracted",
+                               1) != 0) {
       throw py::error_already_set();
     }
   }

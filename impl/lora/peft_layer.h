@@ -30,6 +30,8 @@ struct MergeRequest {
 void check_merge(const PeftLayer& layer, const MergeRequest& request);
 void merge_layer(const PeftLayer& layer, const MergeRequest& request, const py::object& own);
 
+// Raises what a default `unmerge_layer` would, and changes nothing.
+void check_unmerge(const PeftLayer& layer);
 // Raises unless unmerging the layer would restore every bit.
 void check_exact_unmerge(const PeftLayer& layer);
 void unmerge_layer(const PeftLayer& layer, Exact exact, const py::object& own);
@@ -37,6 +39,7 @@ void unmerge_layer(const PeftLayer& layer, Exact exact, const py::object& own);
 // Frees what an exact unmerge would need.
 void forget_saved(const py::handle& module);
 
+bool would_merge(const PeftLayer& layer, const py::object& adapter_names);
 bool is_merged(const py::handle& module);
 
 }  // namespace assay::python

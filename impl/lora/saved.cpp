@@ -32,7 +32,9 @@ std::optional<Saved> Saved::from(const py::handle& module, const py::object& bas
   for (const auto& [parameter, merged] : saved.checksums_) {
     // What is offloaded is on meta until its layer's turn comes, and is checked then.
     const Tensor now = saved.memory_of(parameter);
-    if (!now.is_meta() && checksum(now) != merged) return std::nullopt;
+    if (now.is_meta()) continue;
+    const uint64_t found = checksum(now);
+    if (found != merged && found != checksum(saved.copies.at(parameter))) return std::nullopt;
   }
   return saved;
 }

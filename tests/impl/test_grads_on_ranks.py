@@ -78,7 +78,15 @@ def test_ranks_with_the_same_names_make_one_collective(outcomes, name):
 
 
 @pytest.mark.parametrize(
-    "name", ["stages", "experts", "experts of one norm", "small experts", "experts and a None"]
+    "name",
+    [
+        "stages",
+        "experts",
+        "experts of one norm",
+        "small experts",
+        "experts beside bfloat16",
+        "experts and a None",
+    ],
 )
 def test_copies_that_differ_are_refused_on_every_rank(outcomes, name):
     for rank in outcomes(f"undeclared {name}"):

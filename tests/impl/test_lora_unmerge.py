@@ -11,9 +11,11 @@ import sys
 
 import pytest
 import torch
+import torch.distributed as dist
 from lora_models import DORA, LAYERS, adapted, assert_same, attributes, merged, state
 from peft import AdaLoraConfig, LoraConfig, get_peft_model
 from torch import nn
+from torch.distributed.fsdp import fully_shard
 from torch.testing import assert_close
 
 from torch_assay import enable_tuned_kernels, patch_lora_merge, patch_lora_unmerge
@@ -128,8 +130,6 @@ CHANGES = {
     "every sign": lambda layer: layer.base_layer.weight.data.neg_(),
     "two rows swapped": lambda layer: layer.weight.data.copy_(layer.weight.data.roll(1, 0)),
     "the dtype": lambda layer: layer.double(),
-    "the adapter": lambda layer: layer.lora_A["a0"].weight.data[1, 2].add_(1),
-    "the scale": lambda layer: layer.scaling.update(a0=0.25),
 }
 
 
@@ -149,6 +149,64 @@ def test_what_changed_while_merged_is_not_patched_from_stale_data(change, config
     unmerge(plain, exact=False)
     assert_same(model, state(plain))
     assert kept_bytes(model) == 0
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda layer: layer.lora_A["a0"].weight.data[1, 2].add_(1),
+        lambda layer: layer.lora_B["a0"].weight.data.fill_(math.nan),
+        lambda layer: layer.set_scale("a0", 0),
+    ],
+)
+def test_an_adapter_that_changed_while_merged_is_refused_before_any_layer_is_unmerged(change):
+    model = adapted()
+    merge(model)
+    change(model.base_model.model[1])
+    changed = state(model)
+    with pytest.raises(ValueError, match=r"adapters have changed since.*exact=False"):
+        unmerge(model)
+    assert_same(model, changed)
+    unmerge(model, exact=False)
+    assert merged(model) == [False, False]
+
+
+@pytest.mark.parametrize("config", [{}, {"lora_bias": True}, DORA, BY_PEFT])
+def test_a_base_that_was_loaded_again_while_merged_stays_as_loaded(config):
+    model = adapted(configs=(config,)).bfloat16()
+    before = state(model)
+    merge(model)
+    model.load_state_dict(before)
+    unmerge(model)
+    assert_same(model, before)
+
+
+def test_a_merge_into_weights_that_fsdp_gathered_never_reaches_the_shards(tmp_path):
+    dist.init_process_group("gloo", f"file://{tmp_path}/store", rank=0, world_size=1)
+    try:
+        model = adapted(nn.Linear(9, 7))
+        layer = model.base_model.model[0]
+        before = layer.weight.detach().clone()
+        fully_shard(model, mesh=dist.init_device_mesh("cpu", (1,))).unshard()
+        with patch_lora_merge(model):
+            layer.merge()
+        model.reshard()
+        with pytest.raises(ValueError, match="sharded since"):
+            unmerge(model)
+        model.unshard()
+        layer.unmerge()
+        assert torch.equal(layer.weight, before)
+    finally:
+        dist.destroy_process_group()
+
+
+def test_no_adapter_is_merged_twice_or_dropped():
+    model = adapted()
+    with pytest.raises(ValueError, match="twice"):
+        merge(model, "a0", "a0")
+    with patch_lora_merge(model, ["base_model.model.0"]), pytest.raises(ValueError, match="drop"):
+        model.merge_and_unload()
+    assert merged(model) == [False, False]
 
 
 def test_a_bias_that_was_trained_while_merged_is_kept():
