@@ -82,6 +82,7 @@ Tensor empty_strided(at::IntArrayRef shape, at::IntArrayRef strides, Maybe<at::S
                                                              c10::dtype_or_default(dtype)));
 }
 
+// NOLINTBEGIN(bugprone-return-const-ref-from-parameter): ATen fixes the signature.
 const Tensor& resize(const Tensor& self, at::IntArrayRef shape, Maybe<at::MemoryFormat> format) {
   if (self.sizes() == shape && !format) return self;
   c10::TensorImpl& tensor = *self.unsafeGetTensorImpl();
@@ -93,6 +94,7 @@ const Tensor& resize(const Tensor& self, at::IntArrayRef shape, Maybe<at::Memory
   }
   return self;
 }
+// NOLINTEND(bugprone-return-const-ref-from-parameter)
 
 // CUDA has these two, and the CPU does not.
 Tensor histc_of_any_dtype(const Tensor& self, int64_t bins, const at::Scalar& min,

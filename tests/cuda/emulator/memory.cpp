@@ -1,11 +1,15 @@
 // Device memory, which AddressSanitizer lets only kernels and cudaMemcpy touch.
 
-#include <sanitizer/asan_interface.h>
-
 #include <cstdlib>
 #include <map>
 
 #include "cuda_runtime.h"
+
+// Declared here, because clang-tidy has no copy of the sanitizer's headers.
+// NOLINTBEGIN(bugprone-reserved-identifier,readability-identifier-naming)
+extern "C" void __asan_poison_memory_region(const volatile void* begin, size_t bytes);
+extern "C" void __asan_unpoison_memory_region(const volatile void* begin, size_t bytes);
+// NOLINTEND(bugprone-reserved-identifier,readability-identifier-naming)
 
 namespace {
 
