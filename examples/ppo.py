@@ -244,6 +244,7 @@ def main() -> int:
     ranks: list[Any] = [None] * dist.get_world_size()
     dist.all_gather_object(ranks, train(utilities, folder, device, options.steps, followed))
     first = dist.get_rank() == 0
+    dist.barrier()  # Gloo's threads abort if they still hold Python's tensors when it exits.
     dist.destroy_process_group()
     if not first:
         return 0
