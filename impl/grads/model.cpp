@@ -7,6 +7,8 @@
 #include <unordered_map>
 #include <unordered_set>
 
+#include "assay/python/lookup.h"
+
 namespace assay::python {
 namespace {
 
@@ -14,17 +16,6 @@ struct Named {
   py::object parameter;
   std::string name;
 };
-
-// A type of a module that is loaded, or null. Nothing can be of a type that was never imported.
-PyTypeObject* loaded_type(const char* module, const char* name) {
-  PyObject* loaded = PyDict_GetItemString(PyImport_GetModuleDict(), module);
-  if (loaded == nullptr) return nullptr;
-  return reinterpret_cast<PyTypeObject*>(py::handle(loaded).attr(name).ptr());
-}
-
-bool is_a(const py::handle& object, PyTypeObject* type) {
-  return type != nullptr && PyObject_TypeCheck(object.ptr(), type);
-}
 
 // What Module.named_parameters() yields, less the names that wrappers add, which may differ between
 // ranks. Its nested generators take a good part of the time in which a GPU reads the gradients.
@@ -38,14 +29,14 @@ class ParameterWalk {
     if (is_a(module, fsdp_) && !module.attr("_handle").is_none()) {
       fsdp_handles.emplace_back(module.attr("_handle"));
     }
-    for (const auto& [name, parameter] : entries(module, parameters_)) {
+    for (const auto& [name, parameter] : entries(module, "_parameters"_name)) {
       if (!is_new(parameter)) continue;
       found.push_back(
           {py::reinterpret_borrow<py::object>(parameter), prefix + name.cast<std::string>()});
     }
-    for (const auto& [key, child] : entries(module, modules_)) {
+    for (const auto& [key, child] : entries(module, "_modules"_name)) {
       const auto name = key.cast<std::string>();
-      const bool is_wrapped = name == "_orig_mod" || name.ends_with("_wrapped_module") ||
+      const bool is_wrapped = is_wrapper_name(name) || name == "_fsdp_wrapped_module" ||
                               (name == "module" && is_a(module, ddp_));
       visit(child, is_wrapped ? prefix : prefix + name + ".");
     }
@@ -53,7 +44,7 @@ class ParameterWalk {
 
  private:
   // A script module's are no dicts, and cannot be iterated over.
-  static py::dict entries(const py::handle& module, const py::str& registry) {
+  static py::dict entries(const py::handle& module, const py::handle& registry) {
     const py::object held = module.attr(registry);
     return PyDict_Check(held.ptr()) ? py::dict(held) : py::dict(py::object(held.attr("items")()));
   }
@@ -64,9 +55,8 @@ class ParameterWalk {
     return true;
   }
 
-  const py::str parameters_{"_parameters"}, modules_{"_modules"};
-  PyTypeObject* const ddp_ = loaded_type("torch.nn.parallel", "DistributedDataParallel");
-  PyTypeObject* const fsdp_ = loaded_type("torch.distributed.fsdp", "FullyShardedDataParallel");
+  const py::object ddp_ = loaded_class("torch.nn.parallel", "DistributedDataParallel");
+  const py::object fsdp_ = loaded_class("torch.distributed.fsdp", "FullyShardedDataParallel");
   std::unordered_set<PyObject*> seen_;
   std::vector<py::object> alive_;
 };
@@ -113,12 +103,12 @@ class DTensorReader {
   // Nothing on a rank outside the mesh.
   std::optional<Read> read(const py::object& grad) {
     if (!py::isinstance(grad, dtensor_)) return Read{{unwrap(grad)}};
-    const py::object spec = grad.attr("_spec"), device_mesh = spec.attr("mesh");
+    const py::object spec = grad.attr("_spec"_name), device_mesh = spec.attr("mesh"_name);
     const Mesh& mesh = describe(device_mesh);
-    Read found{{unwrap(grad.attr("_local_tensor"))}, 1, device_mesh};
+    Read found{{unwrap(grad.attr("_local_tensor"_name))}, 1, device_mesh};
     Gradient& gradient = found.gradient;
     int64_t dim = 0;
-    for (const py::handle placement : spec.attr("placements")) {
+    for (const py::handle placement : spec.attr("placements"_name)) {
       if (py::isinstance(placement, shard_) || py::isinstance(placement, strided_shard_)) {
         found.shards *= mesh.shape[dim];
         if (mesh.coordinate) cut(gradient, mesh.tag + dim, (*mesh.coordinate)[dim]);
@@ -253,7 +243,7 @@ std::vector<Gradient> gradients_of(const py::object& model, const Declarations& 
     if (per_rank.contains(parameter.ptr())) {
       const bool by_mesh = read->mesh && !has_group;
       cut(gradient, kByRank,
-          by_mesh ? read->mesh.attr("mesh").attr("min")().cast<int64_t>() : own_rank);
+          by_mesh ? read->mesh.attr("mesh"_name).attr("min")().cast<int64_t>() : own_rank);
     }
     gradient.shard =
         static_cast<int64_t>(c10::twang_mix64(gradient.shard) + declared.pipeline_stage);

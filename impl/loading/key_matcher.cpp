@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "assay/python/lookup.h"
+
 namespace assay::python {
 namespace {
 

@@ -9,6 +9,8 @@
 #include "assay/kernel/huge_pages.h"
 #include "assay/loading/safetensors.h"
 
+#include "assay/python/lookup.h"
+
 namespace assay::python {
 namespace {
 
@@ -485,10 +487,6 @@ void ModelState::materialize(at::Device device) const {
       if (!record.is_none()) record.attr("pop")(name.substr(node.base_prefix.size()), py::none());
     }
   }
-}
-
-bool is_wrapper_name(std::string_view part) {
-  return part == "_orig_mod" || part == "_checkpoint_wrapped_module";
 }
 
 py::type unsharded_class(const py::handle& module) {

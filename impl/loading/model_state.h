@@ -131,9 +131,6 @@ class ModelState {
   bool spans_ranks_ = false;
 };
 
-// Whether a part of a dotted name was put there by torch.compile or activation checkpointing.
-bool is_wrapper_name(std::string_view part);
-
 // Looks at the class alone, since wrappers forward attributes and a miss on a module is slow.
 inline bool class_has(const py::handle& object, const char* attribute) {
   return py::hasattr(py::type::handle_of(object), attribute);

@@ -10,14 +10,10 @@
 #include "assay/lora/patch.h"
 #include "assay/lora/peft_layer.h"
 #include "assay/python/define.h"
+#include "assay/python/lookup.h"
 
 namespace assay::python {
 namespace {
-
-// Several times faster than isinstance, which would ask PEFT's abstract classes.
-bool is_a(const py::handle& module, const py::object& type) {
-  return PyObject_TypeCheck(module.ptr(), reinterpret_cast<PyTypeObject*>(type.ptr()));
-}
 
 // The names that limit a merge. Having none selects every layer.
 class ParameterGroup {
@@ -83,18 +79,18 @@ class Survey {
   void visit(const py::handle& module, const std::string& name, const PeftLayer* attention) {
     // A module that is reached again is another user of its own parameters, but not of its
     // children's.
-    const py::dict parameters = module.attr(parameters_);
+    const py::dict parameters = module.attr("_parameters"_name);
     for (const auto& [key, parameter] : parameters) {
       if (parameter.is_none()) continue;
       const Memory memory = memory_of(parameter);
       users_[memory].push_back(name);
-      if (name.ends_with("base_layer") && key.equal(weight_)) weights_[name] = memory;
+      if (name.ends_with("base_layer") && key.equal("weight"_name)) weights_[name] = memory;
     }
     if (!seen_.emplace(module.ptr(), py::reinterpret_borrow<py::object>(module)).second) return;
 
     PeftLayer layer{module, name};
-    const py::dict children = module.attr(modules_);
-    if (children.contains(base_layer_) && is_a(module, layer_type_)) {
+    const py::dict children = module.attr("_modules"_name);
+    if (children.contains("base_layer"_name) && is_a(module, layer_type_)) {
       layer.enclosed = attention != nullptr;
       layer.selected = layer.enclosed ? attention->selected : group_.selects(name);
       layers.push_back(layer);
@@ -121,8 +117,6 @@ class Survey {
   py::object layer_type_ = import("peft.tuners.lora.layer").attr("LoraLayer");
   py::object attention_type_ = import("peft.tuners.lora.layer").attr("MultiheadAttention");
   py::object tuner_type_ = import("peft.tuners.tuners_utils").attr("BaseTuner");
-  py::str modules_{"_modules"}, parameters_{"_parameters"};
-  py::str base_layer_{"base_layer"}, weight_{"weight"};
   std::unordered_map<PyObject*, py::object> seen_;  // Keeps the handles valid.
   std::map<Memory, std::vector<std::string>> users_;
   std::unordered_map<std::string, Memory> weights_;
@@ -131,7 +125,7 @@ class Survey {
 // The patches of one `with` block.
 class Patches {
  public:
-  void add(const py::handle& self, const char* name, Patch::Body body) {
+  void add(const py::handle& self, const py::handle& name, Patch::Body body) {
     patches_.emplace_back(py::reinterpret_borrow<py::object>(self),
                           Patch::install(self, name, std::move(body)));
   }
@@ -193,18 +187,17 @@ class TunerLoop {
  private:
   void visit(const py::handle& module) {
     if (needs_peft || module.is_none() || !seen_.insert(module.ptr()).second) return;
-    const py::dict attributes = module.attr(dict_);
+    const py::dict attributes = module.attr("__dict__"_name);
     // Iterating over a MultiheadAttention registers its merged weights again.
-    needs_peft = attributes.contains(hook_) || is_a(module, attention_type_);
+    needs_peft = attributes.contains("_hf_hook"_name) || is_a(module, attention_type_);
     if (is_a(module, layer_type_)) layers.push_back(py::reinterpret_borrow<py::object>(module));
-    const py::dict children = attributes[modules_];
+    const py::dict children = attributes["_modules"_name];
     for (const auto& child : children) visit(child.second);
   }
 
   py::module_ utilities_ = import("peft.tuners.tuners_utils");
   py::object layer_type_ = utilities_.attr("BaseTunerLayer");
   py::object attention_type_ = import("peft.tuners.lora.layer").attr("MultiheadAttention");
-  py::str dict_{"__dict__"}, hook_{"_hf_hook"}, modules_{"_modules"};
   std::unordered_set<PyObject*> seen_;
 };
 
@@ -213,7 +206,7 @@ Scope::Entered enter_merge(const py::object& model, const py::object& group, Exa
   const auto survey = std::make_shared<const Survey>(model, group);
   Patches patches;
   for (const PeftLayer& layer : survey->layers) {
-    patches.add(layer.module, "merge", [layer, exact, unloading](const Patch::Call& call) {
+    patches.add(layer.module, "merge"_name, [layer, exact, unloading](const Patch::Call& call) {
       const auto values = arguments(call, "merge", {"safe_merge", "adapter_names"});
       if (layer.selected) {
         if (*unloading) forget_saved(call.self);
@@ -221,7 +214,7 @@ Scope::Entered enter_merge(const py::object& model, const py::object& group, Exa
       }
       return py::none();
     });
-    patches.add(layer.module, "unmerge", [layer](const Patch::Call& call) -> py::object {
+    patches.add(layer.module, "unmerge"_name, [layer](const Patch::Call& call) -> py::object {
       arguments(call, "unmerge", {});
       if (!is_merged(call.self)) return call.outer();
       unmerge_layer(layer, std::nullopt, call.own);
@@ -233,7 +226,7 @@ Scope::Entered enter_merge(const py::object& model, const py::object& group, Exa
               [&](const PeftLayer& layer) { check_merge(layer, {names, safe, exact}); });
   };
   for (const py::handle tuner : survey->tuners) {
-    patches.add(tuner, "merge_adapter", [check](const Patch::Call& call) -> py::object {
+    patches.add(tuner, "merge_adapter"_name, [check](const Patch::Call& call) -> py::object {
       const auto values = arguments(call, "merge_adapter", {"adapter_names", "safe_merge"});
       const bool safe = truthy(values[1]);
       check(call.self, values[0], safe);
@@ -241,27 +234,28 @@ Scope::Entered enter_merge(const py::object& model, const py::object& group, Exa
       if (loop.needs_peft) return call.own(*call.args, **call.kwargs);
       call.self.attr("_check_merge_allowed")();
       for (const py::object& layer : loop.layers) {
-        layer.attr("merge")("adapter_names"_a = values[0], "safe_merge"_a = safe);
+        layer.attr("merge"_name)("adapter_names"_a = values[0], "safe_merge"_a = safe);
       }
       return py::none();
     });
-    patches.add(tuner, "merge_and_unload", [survey, check, unloading](const Patch::Call& call) {
-      const auto values =
-          arguments(call, "merge_and_unload", {"progressbar", "safe_merge", "adapter_names"});
-      check(call.self, values[2], truthy(values[1]));
-      const py::set inside(call.self.attr("modules")());
-      for (const PeftLayer& layer : survey->layers) {
-        if (layer.selected || !inside.contains(layer.module) || !would_merge(layer, values[2]))
-          continue;
-        raise(
-            PyExc_ValueError,
-            "patch_lora_merge: merge_and_unload would drop the adapter of '" + layer.name +
-                "', which parameter_group leaves out; call merge_adapter and then unload for that");
-      }
-      *unloading = true;
-      const auto done = c10::make_scope_exit([&] { *unloading = false; });
-      return call.own(*call.args, **call.kwargs);
-    });
+    patches.add(
+        tuner, "merge_and_unload"_name, [survey, check, unloading](const Patch::Call& call) {
+          const auto values =
+              arguments(call, "merge_and_unload", {"progressbar", "safe_merge", "adapter_names"});
+          check(call.self, values[2], truthy(values[1]));
+          const py::set inside(call.self.attr("modules")());
+          for (const PeftLayer& layer : survey->layers) {
+            if (layer.selected || !inside.contains(layer.module) || !would_merge(layer, values[2]))
+              continue;
+            raise(PyExc_ValueError,
+                  "patch_lora_merge: merge_and_unload would drop the adapter of '" + layer.name +
+                      "', which parameter_group leaves out; call merge_adapter and then unload for "
+                      "that");
+          }
+          *unloading = true;
+          const auto done = c10::make_scope_exit([&] { *unloading = false; });
+          return call.own(*call.args, **call.kwargs);
+        });
   }
   return std::move(patches).entered(model);
 }
@@ -270,7 +264,7 @@ Scope::Entered enter_unmerge(const py::object& model, Exact exact) {
   const auto survey = std::make_shared<const Survey>(model, py::none());
   Patches patches;
   for (const PeftLayer& layer : survey->layers) {
-    patches.add(layer.module, "unmerge", [layer, exact](const Patch::Call& call) {
+    patches.add(layer.module, "unmerge"_name, [layer, exact](const Patch::Call& call) {
       arguments(call, "unmerge", {});
       if (exact == true) check_exact_unmerge(layer);
       if (is_merged(call.self)) unmerge_layer(layer, exact, call.own);
@@ -278,15 +272,16 @@ Scope::Entered enter_unmerge(const py::object& model, Exact exact) {
     });
   }
   for (const py::handle tuner : survey->tuners) {
-    patches.add(tuner, "unmerge_adapter", [survey, exact](const Patch::Call& call) -> py::object {
-      arguments(call, "unmerge_adapter", {});
-      if (exact != false)
-        check_all(*survey, call.self, exact ? check_exact_unmerge : check_unmerge);
-      const TunerLoop loop(call, "unmerge_adapter");
-      if (loop.needs_peft) return call.own();
-      for (const py::object& layer : loop.layers) layer.attr("unmerge")();
-      return py::none();
-    });
+    patches.add(tuner, "unmerge_adapter"_name,
+                [survey, exact](const Patch::Call& call) -> py::object {
+                  arguments(call, "unmerge_adapter", {});
+                  if (exact != false)
+                    check_all(*survey, call.self, exact ? check_exact_unmerge : check_unmerge);
+                  const TunerLoop loop(call, "unmerge_adapter");
+                  if (loop.needs_peft) return call.own();
+                  for (const py::object& layer : loop.layers) layer.attr("unmerge"_name)();
+                  return py::none();
+                });
   }
   return std::move(patches).entered(model);
 }

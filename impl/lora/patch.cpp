@@ -9,8 +9,8 @@ py::object bound(const py::handle& function, const py::handle& self) {
   return py::reinterpret_steal<py::object>(method);
 }
 
-py::object entry(const py::dict& attributes, const char* name) {
-  return py::reinterpret_borrow<py::object>(PyDict_GetItemString(attributes.ptr(), name));
+py::object entry(const py::dict& attributes, const py::handle& name) {
+  return py::reinterpret_borrow<py::object>(PyDict_GetItem(attributes.ptr(), name.ptr()));
 }
 
 // The Patch behind an attribute, or null.
@@ -20,11 +20,9 @@ py::object patch_of(const py::object& attribute) {
   return py::isinstance<Patch>(function) ? function : py::object();
 }
 
-constexpr const char* kGetState = "__getstate__";
-
 bool has_other_patches(const py::handle& self) {
   int patches = 0;
-  for (const auto& [name, value] : py::dict(self.attr("__dict__"))) {
+  for (const auto& [name, value] : py::dict(self.attr("__dict__"_name))) {
     patches += patch_of(py::reinterpret_borrow<py::object>(value)) ? 1 : 0;
   }
   return patches > 1;
@@ -44,9 +42,9 @@ py::object Patch::state_without_patches(const Call& call) {
   return plain;
 }
 
-std::shared_ptr<Patch> Patch::install(const py::handle& self, const char* name, Body body,
+std::shared_ptr<Patch> Patch::install(const py::handle& self, const py::handle& name, Body body,
                                       Condition condition) {
-  const py::dict attributes = self.attr("__dict__");
+  const py::dict attributes = self.attr("__dict__"_name);
   const py::object before = entry(attributes, name);
   auto patch = std::make_shared<Patch>();
   patch->name_ = name;
@@ -55,8 +53,8 @@ std::shared_ptr<Patch> Patch::install(const py::handle& self, const char* name, 
   patch->below_ = patch_of(before);
   patch->foreign_ = patch->below_ ? patch->below_.cast<const Patch&>().foreign_ : before;
   attributes[name] = bound(py::cast(patch), self);
-  if (!patch_of(entry(attributes, kGetState)))
-    install(self, kGetState, state_without_patches, has_other_patches);
+  if (!patch_of(entry(attributes, "__getstate__"_name)))
+    install(self, "__getstate__"_name, state_without_patches, has_other_patches);
   return patch;
 }
 
@@ -65,8 +63,8 @@ void Patch::end(const py::handle& self) {
   sweep(self, name_);
 }
 
-void Patch::sweep(const py::handle& self, const char* name) {
-  const py::dict attributes = self.attr("__dict__");
+void Patch::sweep(const py::handle& self, const py::handle& name) {
+  const py::dict attributes = self.attr("__dict__"_name);
   while (const py::object top = patch_of(entry(attributes, name))) {
     const auto& patch = top.cast<const Patch&>();
     if (patch.in_force(self)) return;
@@ -75,10 +73,10 @@ void Patch::sweep(const py::handle& self, const char* name) {
     } else if (patch.foreign_) {
       attributes[name] = patch.foreign_;
     } else {
-      attributes.attr("pop")(name);
+      attributes.attr("pop"_name)(name);
     }
   }
-  if (std::string_view(name) != kGetState) sweep(self, kGetState);
+  if (!name.is("__getstate__"_name)) sweep(self, "__getstate__"_name);
 }
 
 bool Patch::in_force(const py::handle& self) const {

@@ -3,7 +3,7 @@
 #include <functional>
 #include <memory>
 
-#include "assay/python/bindings.h"
+#include "assay/python/lookup.h"
 
 namespace assay::python {
 
@@ -22,13 +22,14 @@ class Patch {
   using Body = std::function<py::object(const Call&)>;
   using Condition = bool (*)(const py::handle& self);
 
-  // It is in force until `end`, and only while `condition` holds, if there is one.
-  static std::shared_ptr<Patch> install(const py::handle& self, const char* name, Body body,
+  // `name` is interned. It is in force until `end`, and only while `condition` holds, if there is
+  // one.
+  static std::shared_ptr<Patch> install(const py::handle& self, const py::handle& name, Body body,
                                         Condition condition = nullptr);
   void end(const py::handle& self);
 
   // Removes the latest patches of that method, as far as they are no longer in force.
-  static void sweep(const py::handle& self, const char* name);
+  static void sweep(const py::handle& self, const py::handle& name);
 
   static void bind(py::module_& module);
 
@@ -39,7 +40,7 @@ class Patch {
   py::object call(const py::handle& self, const py::args& args, const py::kwargs& kwargs) const;
   bool in_force(const py::handle& self) const;
 
-  const char* name_ = nullptr;
+  py::handle name_;
   Body body_;
   Condition condition_ = nullptr;
   py::object below_;    // The patch before this one, if any.

@@ -6,6 +6,7 @@
 #include <span>
 
 #include "assay/cuda/kernels.h"
+#include "assay/kernel/parallel.h"
 #include "assay/lora/lora.h"
 #include "assay/lora/oriented.h"
 #include "assay/lora/remainder.h"
@@ -72,6 +73,14 @@ uint64_t checksum_of(const Tensor& rows, const Tensor& hashes) {
   for (const uint32_t hash : std::span(words_in(on_host), on_host.numel()))
     sum = chained(sum, hash);
   return sum;
+}
+
+uint64_t checksum_of(const Adapter& update) {
+  // The rows of `b` are too short to hash quickly.
+  const Tensor b = update.b.reshape({update.b.size(1), update.b.size(0)});
+  const uint64_t sum =
+      chained(chained(checksum(b), checksum(update.a)), std::bit_cast<uint64_t>(update.scale));
+  return update.factor.defined() ? chained(sum, checksum(update.factor)) : sum;
 }
 
 // What takes the merged weight back to about the old one.
@@ -146,13 +155,19 @@ void revert_by_parts(const Oriented& back, double scale, const Remainder& remain
 }
 
 Tensor merge_on_cpu(const Oriented& forth, double scale, const Tensor& mask, const Tensor& hashes) {
-  const auto pieces =
-      lora::merge_reversibly_cpu(forth.problem(scale), words_in(mask), words_in(hashes));
-  int64_t bytes = 0;
-  for (const std::vector<char>& piece : pieces) bytes += std::ssize(piece);
-  Tensor values = forth.weight.new_empty({bytes / forth.weight.element_size()});
-  auto* next = static_cast<char*>(values.data_ptr());
-  for (const std::vector<char>& piece : pieces) next = std::copy(piece.begin(), piece.end(), next);
+  auto pieces = lora::merge_reversibly_cpu(forth.problem(scale), words_in(mask), words_in(hashes));
+  std::vector<int64_t> starts{0};
+  for (const std::vector<char>& piece : pieces) starts.push_back(starts.back() + std::ssize(piece));
+  Tensor values = forth.weight.new_empty({starts.back() / forth.weight.element_size()});
+  auto* bytes = static_cast<char*>(values.data_ptr());
+  // Each thread copies and frees about the pieces that it made, which are still in its cache.
+  constexpr int64_t kGrainBytes = 1 << 14;
+  const int64_t count = std::ssize(pieces);
+  parallel_for(count, kGrainBytes * count / (starts.back() + 1) + 1,
+               [&](int64_t begin, int64_t end) {
+                 for (int64_t i = begin; i < end; ++i)
+                   std::ranges::copy(std::exchange(pieces[i], {}), bytes + starts[i]);
+               });
   return values;
 }
 
@@ -215,14 +230,7 @@ uint64_t checksum(const Tensor& tensor) {
   return checksum_of(rows, hash_rows(rows));
 }
 
-uint64_t LoraUpdate::operands() const {
-  const Adapter all = joined();
-  // The rows of `b` are too short to hash quickly.
-  const uint64_t sum =
-      chained(chained(checksum(all.b.reshape({all.b.size(1), all.b.size(0)})), checksum(all.a)),
-              std::bit_cast<uint64_t>(all.scale));
-  return all.factor.defined() ? chained(sum, checksum(all.factor)) : sum;
-}
+uint64_t LoraUpdate::operands() const { return checksum_of(joined()); }
 
 Remainder LoraUpdate::apply_reversibly() const {
   const Adapter all = joined();
@@ -233,7 +241,7 @@ Remainder LoraUpdate::apply_reversibly() const {
       .mask = rows.new_empty({rows.size(0), lora::mask_words(rows.size(1))}, at::kInt),
       .values = rows.new_empty({0}),
       .distances = rows.new_empty({0}, at::kChar),
-      .operands = operands()};
+      .operands = checksum_of(all)};
   if (rows.numel() == 0) return remainder;
   if (is_fused(forth) && rows.is_cpu()) {
     const Tensor hashes = rows.new_empty({rows.size(0)}, at::kInt);

@@ -2,31 +2,34 @@
 
 #include <tuple>
 
+#include "assay/python/lookup.h"
+
 namespace assay::python {
 namespace {
 
 using at::Tensor;
 using StoredStep = std::tuple<size_t, Tensor, Tensor, Tensor, uint64_t, uint64_t>;
 
-constexpr const char* kKey = "assay-unmerged";
+py::handle key() { return "assay-unmerged"_name; }
 
 }  // namespace
 
-bool Saved::is_in(const py::handle& module) { return module.attr("_caches").contains(kKey); }
+bool Saved::is_in(const py::handle& module) { return module.attr("_caches"_name).contains(key()); }
 
 void Saved::forget(const py::handle& module) {
-  module.attr("_caches").attr("pop")(kKey, py::none());
+  module.attr("_caches"_name).attr("pop"_name)(key(), py::none());
 }
 
 std::optional<Saved> Saved::from(const py::handle& module, const py::object& base) {
-  const py::object stored = module.attr("_caches").attr("get")(kKey);
-  if (stored.is_none() || !py::object(stored["adapters"]).equal(module.attr("merged_adapters")))
+  const py::object stored = module.attr("_caches"_name).attr("get"_name)(key());
+  if (stored.is_none() ||
+      !py::object(stored["adapters"_name]).equal(module.attr("merged_adapters"_name)))
     return std::nullopt;
   Saved saved(base);
-  saved.copies = stored["copies"].cast<decltype(copies)>();
-  saved.checksums_ = stored["checksums"].cast<decltype(checksums_)>();
+  saved.copies = stored["copies"_name].cast<decltype(copies)>();
+  saved.checksums_ = stored["checksums"_name].cast<decltype(checksums_)>();
   for (const auto& [adapters, mask, values, distances, merged, operands] :
-       stored["steps"].cast<std::vector<StoredStep>>()) {
+       stored["steps"_name].cast<std::vector<StoredStep>>()) {
     saved.steps.push_back({adapters, {mask, values, distances, merged, operands}});
   }
   for (const auto& [parameter, merged] : saved.checksums_) {
@@ -56,8 +59,8 @@ void Saved::expect(const std::string& parameter, const Tensor& merged) {
 
 void Saved::store(const py::handle& module) const {
   // Accelerate offloads a layer because the device has no room for it.
-  const bool is_offloaded = base_.attr("__dict__").contains("_hf_hook") &&
-                            truthy(py::getattr(base_.attr("_hf_hook"), "offload", py::none()));
+  const bool is_offloaded = base_.attr("__dict__"_name).contains("_hf_hook"_name) &&
+                            truthy(py::getattr(base_.attr("_hf_hook"_name), "offload", py::none()));
   const auto kept = [&](const Tensor& tensor) { return is_offloaded ? tensor.cpu() : tensor; };
   std::vector<StoredStep> stored_steps;
   stored_steps.reserve(steps.size());
@@ -67,8 +70,8 @@ void Saved::store(const py::handle& module) const {
   }
   std::map<std::string, Tensor> stored_copies;
   for (const auto& [parameter, old] : copies) stored_copies.emplace(parameter, kept(old));
-  module.attr("_caches")[kKey] =
-      py::dict("adapters"_a = module.attr("merged_adapters").attr("copy")(),
+  module.attr("_caches"_name)[key()] =
+      py::dict("adapters"_a = module.attr("merged_adapters"_name).attr("copy"_name)(),
                "steps"_a = stored_steps, "copies"_a = stored_copies, "checksums"_a = checksums_);
 }
 
@@ -85,8 +88,8 @@ void Saved::restore() const {
 
 // By attribute, since a merged MultiheadAttention holds plain tensors in place of its parameters.
 Tensor Saved::memory_of(const std::string& parameter) const {
-  const py::object held = import("operator").attr("attrgetter")(parameter)(base_);
-  return py::getattr(held, "_local_tensor", held).cast<Tensor>().variable_data();
+  const py::object held = import("operator").attr("attrgetter"_name)(parameter)(base_);
+  return py::getattr(held, "_local_tensor"_name, held).cast<Tensor>().variable_data();
 }
 
 }  // namespace assay::python

@@ -7,7 +7,7 @@ namespace {
 
 // A program that has loaded mmcv may have registered wrappers of its own there.
 bool is_registered_wrapper(const py::object& value) {
-  const py::handle mmcv = PyDict_GetItemString(PyImport_GetModuleDict(), "mmcv.parallel");
+  const py::handle mmcv = loaded_module("mmcv.parallel");
   return mmcv && py::hasattr(mmcv, "is_module_wrapper") &&
          truthy(mmcv.attr("is_module_wrapper")(value));
 }

@@ -4,7 +4,7 @@
 #include <utility>
 #include <vector>
 
-#include "assay/python/bindings.h"
+#include "assay/python/lookup.h"
 
 // What the walks over a tree of nn.Modules have in common.
 namespace assay::python {
@@ -35,10 +35,8 @@ class Descent {
 
 // Imports nothing: a class that was never imported has no instances.
 inline bool is_instance_of(const py::handle& value, const char* package, const char* name) {
-  const py::handle loaded = PyDict_GetItemString(PyImport_GetModuleDict(), package);
-  if (!loaded) return false;
-  const py::object type = py::getattr(loaded, name, py::none());
-  return !type.is_none() && py::isinstance(value, type);
+  const py::object type = loaded_class(package, name);
+  return type && py::isinstance(value, type);
 }
 
 // Whether the module's class, or the module itself, replaces this method of nn.Module.
