@@ -185,25 +185,27 @@ class Norm {
     return sets;
   }
 
-  // Also gives the most sets that any rank has.
+  // By the width that each holder has, too. Also gives the most sets that any rank has.
   std::pair<Sets, int64_t> by_holders(int64_t most_parts) const {
     std::vector<int64_t> mine;
-    mine.reserve(most_parts);
-    for (const Part& part : parts_) mine.push_back(static_cast<int64_t>(part.id()));
-    const Tensor all = gather_padded(mine, most_parts);
-    const auto ids = all.accessor<int64_t, 2>();
+    for (const Part& part : parts_) {
+      mine.insert(mine.end(),
+                  {static_cast<int64_t>(part.id()), part.gradient->local.element_size()});
+    }
+    const Tensor all = gather_padded(mine, 2 * most_parts).view({world_size(group_), -1, 2});
+    const auto held = all.accessor<int64_t, 3>();
     std::unordered_map<Hash, Hash> holders;
-    for (int64_t rank = 0; rank < ids.size(0); ++rank) {
-      for (int64_t i = 0; i < most_parts && ids[rank][i] != 0; ++i) {
-        Hash& ranks = holders[ids[rank][i]];
-        ranks = hash_of(ranks, rank);
+    for (int64_t rank = 0; rank < held.size(0); ++rank) {
+      for (int64_t i = 0; i < most_parts && held[rank][i][0] != 0; ++i) {
+        Hash& ranks = holders[held[rank][i][0]];
+        ranks = hash_of(hash_of(ranks, rank), held[rank][i][1]);
       }
     }
     int64_t most_sets = 0;
-    for (int64_t rank = 0; rank < ids.size(0); ++rank) {
+    for (int64_t rank = 0; rank < held.size(0); ++rank) {
       std::set<Hash> theirs;
-      for (int64_t i = 0; i < most_parts && ids[rank][i] != 0; ++i) {
-        theirs.insert(holders[ids[rank][i]]);
+      for (int64_t i = 0; i < most_parts && held[rank][i][0] != 0; ++i) {
+        theirs.insert(holders[held[rank][i][0]]);
       }
       most_sets = std::max(most_sets, std::ssize(theirs));
     }
@@ -270,7 +272,7 @@ class Norm {
   }
 
   Tensor gather_padded(std::vector<int64_t> mine, int64_t length) const {
-    mine.resize(std::max<int64_t>(length, 1));
+    mine.resize(std::max<int64_t>(length, 2));
     return all_gather(at::tensor(mine).to(device_), group_).cpu();
   }
 

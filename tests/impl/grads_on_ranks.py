@@ -163,6 +163,16 @@ SCENARIOS = {
     "undeclared experts beside bfloat16": lambda: clip(
         holding(dense=drawn(9, torch.bfloat16), expert=drawn(0) * (1 + RANK / 100))
     ),
+    "undeclared experts beside bfloat16 and a None": lambda: clip(
+        holding(
+            a=[1] if RANK else None,
+            dense=drawn(9, torch.bfloat16),
+            expert=drawn(0) * (1 + RANK / 100),
+        )
+    ),
+    "copies of two widths": lambda: clip(
+        holding(a=torch.tensor([3.0]).to(torch.bfloat16 if RANK else torch.float32), b=[4]), 5
+    ),
     "undeclared experts and a None": lambda: clip(holding(a=[1] if RANK else None, expert=[RANK])),
     **{f"last bits of {d}": partial(last_bits, d) for d in (torch.float32, torch.bfloat16)},
     "last bits of subnormals": partial(last_bits, torch.float16, 1e-7),

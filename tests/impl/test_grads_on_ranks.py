@@ -56,6 +56,7 @@ def outcomes(tmp_path_factory):
         "wrapped on one rank",
         "None on some ranks",
         "None on all ranks",
+        "copies of two widths",
     ],
 )
 def test_every_rank_gets_the_true_norm(outcomes, name):
@@ -85,6 +86,7 @@ def test_ranks_with_the_same_names_make_one_collective(outcomes, name):
         "experts of one norm",
         "small experts",
         "experts beside bfloat16",
+        "experts beside bfloat16 and a None",
         "experts and a None",
     ],
 )
