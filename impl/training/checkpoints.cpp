@@ -132,14 +132,13 @@ bool is_copy(const fs::path& file, const fs::path& checkpoint) {
          start_alike(file, twin, fs::file_size(file));
 }
 
-// Whether the model in `folder` is the end of the run whose latest whole checkpoint is this one.
-bool ends_the_run(const fs::path& folder, const fs::path& checkpoint, const TrainerState& state) {
-  const std::vector<fs::path> files = weights_in(folder);
+// Whether the model in `folder`, with these weights, ends the run whose latest whole checkpoint is
+// this one.
+bool ends_the_run(const fs::path& folder, const std::vector<fs::path>& files,
+                  const fs::path& checkpoint, const TrainerState& state) {
   const auto cut_short = [&](const fs::path& file) { return is_cut_short(file, checkpoint); };
   const auto copied = [&](const fs::path& file) { return is_copy(file, checkpoint); };
-  // save_pretrained writes config.json before the weights.
-  if (files.empty() && !weights_in(checkpoint).empty()) return false;
-  if (lacks_a_shard(files) || std::ranges::any_of(files, cut_short)) return false;
+  if (std::ranges::any_of(files, cut_short)) return false;
   if (!state.has_steps_left) return true;
   std::ifstream arguments = opened(checkpoint / "training_args.bin");
   if (state.asked_to_stop && !pushes_to_hub(arguments)) return true;
@@ -154,8 +153,17 @@ bool ends_the_run(const fs::path& folder, const fs::path& checkpoint, const Trai
 
 bool holds_final_model(const fs::path& folder, std::string_view prefix) {
   if (has_nul(folder) || !fs::exists(status_of(folder / "config.json"))) return false;
-  for (const fs::path& checkpoint : numbered_folders(folder, prefix)) {
-    if (const auto state = state_of(checkpoint)) return ends_the_run(folder, checkpoint, *state);
+  const std::vector<fs::path> files = weights_in(folder),
+                              folders = numbered_folders(folder, prefix);
+  if (lacks_a_shard(files)) return false;
+  // save_pretrained writes config.json before the weights.
+  const auto has_weights = [](const fs::path& checkpoint) {
+    return !weights_in(checkpoint).empty();
+  };
+  if (files.empty() && std::ranges::any_of(folders, has_weights)) return false;
+  for (const fs::path& checkpoint : folders) {
+    if (const auto state = state_of(checkpoint))
+      return ends_the_run(folder, files, checkpoint, *state);
   }
   return true;
 }

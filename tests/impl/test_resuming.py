@@ -132,6 +132,18 @@ def test_a_final_model_that_is_not_whole_is_not_final(train, tmp_path):
     assert search(tmp_path) == ("checkpoint-10", True)
 
 
+def test_a_model_that_is_not_whole_is_not_final_in_a_run_of_no_trainer(tmp_path):
+    model = tiny_model()
+    model.save_pretrained(tmp_path, max_shard_size="1KB")
+    assert ta.get_checkpoint_path(tmp_path) == (str(tmp_path), False)
+    max(tmp_path.glob("*.safetensors")).unlink()
+    assert ta.get_checkpoint_path(tmp_path) == (None, True)
+    for shard in tmp_path.glob("*.safetensors"):
+        shard.unlink()
+    model.save_pretrained(tmp_path / "checkpoint-7")
+    assert ta.get_checkpoint_path(tmp_path) == (str(tmp_path / "checkpoint-7"), True)
+
+
 def test_a_save_that_fails_does_not_look_finished(train, tmp_path):
     trainer, folder = train("crash"), tmp_path / "final"
     full = mock.patch("transformers.modeling_utils.safe_save_file", side_effect=OSError("full"))
