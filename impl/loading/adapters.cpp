@@ -4,6 +4,7 @@
 
 #include <array>
 #include <map>
+#include <set>
 
 namespace assay::python {
 namespace {
@@ -111,6 +112,27 @@ Recipe recipe_of(const ModelState& state, const Adapter& adapter) {
   return {&*method, choice};
 }
 
+// The parts that the default initialisers fill with one value, so that a new adapter does nothing.
+std::optional<double> neutral_value(const std::string& container) {
+  static const std::set<std::string> zeros{"lora_B",    "lora_embedding_A", "lora_E",
+                                           "hada_w2_b", "lokr_w1",          "lokr_w1_a"};
+  if (container == "ia3_l") return 1;
+  return zeros.contains(container) ? std::optional(0.0) : std::nullopt;
+}
+
+// What `to_empty` leaves is not neutral either, but nothing has written to it.
+bool is_trained(const ModelState& state, const Recipe& recipe, const Weight& weight) {
+  const std::string container = part_of(state, weight, 0);
+  const std::optional<double> neutral = neutral_value(container);
+  const bool starts_random =
+      !truthy(recipe.choice) || (recipe.method->type == "ADALORA" && container != "lora_E");
+  if (!neutral || starts_random || !weight.had_values) return false;
+  const auto tensor = weight.tensor.cast<at::Tensor>();
+  if (tensor.is_inference() || (tensor._version() == 0 && !tensor.grad().defined())) return false;
+  const at::Tensor values = local_tensor(weight.tensor);
+  return values.isfinite().all().item<bool>() && values.ne(*neutral).any().item<bool>();
+}
+
 // PEFT moves a new adapter to its layer's device. So one that has values beside a layer on meta was
 // given them since, as by load_state_dict(assign=True).
 std::vector<bool> layers_on_meta(const ModelState& state) {
@@ -176,6 +198,18 @@ void check_adapters(const ModelState& state, const std::vector<Weight*>& wanted)
                                      "weight' while an adapter is merged into it; unmerge first"));
   }
   for (const auto& entry : by_adapter(state, wanted)) recipe_of(state, entry.first);
+}
+
+void check_none_is_trained(const ModelState& state, const std::vector<Weight*>& wanted) {
+  for (const auto& [adapter, weights] : by_adapter(state, wanted)) {
+    const Recipe recipe = recipe_of(state, adapter);
+    for (const Weight* weight : weights) {
+      if (!is_trained(state, recipe, *weight)) continue;
+      raise(PyExc_ValueError,
+            c10::str("WeightLoader: would lose the trained values of '", weight->name(),
+                     "', which the checkpoint lacks; load the base model first, then the adapter"));
+    }
+  }
 }
 
 std::vector<Weight*> fresh_adapters(const ModelState& state, const std::vector<Weight*>& wanted) {

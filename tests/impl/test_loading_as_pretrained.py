@@ -267,6 +267,31 @@ def test_stored_adapters_are_loaded_and_must_be_whole(saved, tmp_path):
         WeightLoader.load(model, tmp_path, "cpu", strict=True)
 
 
+@pytest.mark.parametrize(
+    "adapter", ["LoRA", "gaussian", "DoRA on embeddings", "AdaLoRA", "IA3", "LoHa", "LoKr"]
+)
+@pytest.mark.parametrize("fused", [False, True])
+def test_a_trained_adapter_is_not_started_afresh(saved, adapter, fused):
+    model = adapted(built(saved / "llama"), ADAPTERS[adapter][0])
+    for _ in range(2):
+        WeightLoader.load(model, saved / "llama", "cpu")
+    model(TOKENS, labels=TOKENS).loss.backward()
+    torch.optim.Adam(model.parameters(), fused=fused).step()
+    model.zero_grad()
+    trained = copy.deepcopy(model.state_dict())
+    with pytest.raises(ValueError, match="would lose the trained values"):
+        WeightLoader.load(model, saved / "llama", "cpu")
+    assert_close(model.state_dict(), trained, rtol=0, atol=0)
+
+
+def test_what_to_empty_leaves_in_an_adapter_is_not_taken_for_training(saved):
+    model = adapted(on_meta(saved / "llama"), lora()).to_empty(device="cpu")
+    for parameter in model.parameters():
+        parameter.data.fill_(7)
+    WeightLoader.load(model, saved / "llama", "cpu", strict=True)
+    assert_close(model(TOKENS).logits, pretrained(saved / "llama")(TOKENS).logits)
+
+
 def test_a_trained_adapter_on_an_empty_model_is_kept_or_refused(saved, tmp_path):
     expected = adapted(pretrained(saved / "llama"), lora(init_lora_weights=False))
     expected.save_pretrained(tmp_path)
