@@ -1,12 +1,15 @@
 """Small PEFT models for the LoRA tests."""
 
+import pytest
 import torch
 from peft import LoraConfig, get_peft_model
+from peft.tuners.lora import variants
 from torch import nn
 from torch.testing import assert_close
 from transformers.pytorch_utils import Conv1D
 
 DORA = {"use_dora": True}
+BY_PEFT = {"init_lora_weights": "mica"}
 LAYERS = {
     "Linear": (lambda: nn.Linear(9, 7), lambda: torch.randn(4, 9)),
     "Conv1D": (lambda: Conv1D(7, 9), lambda: torch.randn(4, 9)),
@@ -20,6 +23,8 @@ LAYERS = {
 
 
 def adapted(*layers, configs=({},)):
+    if BY_PEFT in configs and not hasattr(variants, "MiCALinearVariant"):
+        pytest.skip("this PEFT has no MiCA")
     torch.manual_seed(0)
     layers = layers or (nn.Linear(9, 7), nn.Linear(7, 5))
     targets = [str(i) for i in range(len(layers))]

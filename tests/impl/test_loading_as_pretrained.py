@@ -334,6 +334,8 @@ def test_a_part_of_the_sweep(tmp_path):
     names = [f"{name}ForCausalLM" for name in ("GPTJ", "DeepseekV3", "Gemma2", "Mamba", "Inkling2")]
     families = ("T5", "Qwen3VLMoe", "Ernie4_5_VLMoe", "Kimi_K25", "Molmo2")
     names += [f"{name}ForConditionalGeneration" for name in families]
+    names = [name for name in names if hasattr(transformers, name)]
+    assert len(names) >= 7  # The lowest transformers lacks three.
     command = [sys.executable, ROOT / "scripts/sweep_loading.py", "--out", tmp_path / "out", *names]
     subprocess.run(command, check=True, timeout=600)
     results = [json.loads(line) for line in (tmp_path / "out").read_text().splitlines()]

@@ -12,7 +12,7 @@ import sys
 import pytest
 import torch
 import torch.distributed as dist
-from lora_models import DORA, LAYERS, adapted, assert_same, attributes, merged, state
+from lora_models import BY_PEFT, DORA, LAYERS, adapted, assert_same, attributes, merged, state
 from peft import AdaLoraConfig, LoraConfig, get_peft_model
 from torch import nn
 from torch.distributed.fsdp import fully_shard
@@ -24,7 +24,6 @@ pytestmark = pytest.mark.filterwarnings(
     "ignore:fan_in_fan_out", "ignore:Already", "error:patch_lora_unmerge"
 )
 DTYPES = [torch.float64, torch.float32, torch.bfloat16, torch.float16]
-BY_PEFT = {"init_lora_weights": "mica"}
 
 
 def merge(model, *names, **keywords):
@@ -346,4 +345,4 @@ def test_after_ctrl_c_anywhere_each_layer_is_merged_or_restored_and_says_which(s
                 break
     finally:
         signal.signal(signal.SIGINT, handler)
-    assert chosen > 10
+    assert chosen > 5

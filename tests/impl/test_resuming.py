@@ -17,9 +17,12 @@ import torch.distributed as dist
 import transformers
 from safetensors.torch import load_file
 from torch.testing import assert_close
+from transformers.distributed import DistributedConfig
 
 import torch_assay as ta
 from assay_catalog.training.hosts import fresh_accelerate
+
+SHARDS_AS_IT_LOADS = hasattr(DistributedConfig, "fsdp_size")
 
 
 def tiny_model():
@@ -208,7 +211,7 @@ def test_sharded_models_are_saved_whole_on_two_ranks(tmp_path):
     finally:
         for rank in ranks:
             rank.kill()
-    for name in ("fully_shard", "from_pretrained"):
+    for name in ["fully_shard"] + ["from_pretrained"] * SHARDS_AS_IT_LOADS:
         assert load_file(tmp_path / name / "model.safetensors")
         loaded = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / name)
         assert_close(loaded.state_dict(), tiny_model().state_dict(), rtol=0, atol=0)
@@ -218,7 +221,6 @@ def test_sharded_models_are_saved_whole_on_two_ranks(tmp_path):
 def run_rank(folder):
     from torch.distributed._shard import sharded_tensor
     from torch.distributed.fsdp import fully_shard
-    from transformers.distributed import DistributedConfig
 
     rank = int(os.environ["RANK"])
     dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=2)
@@ -235,11 +237,12 @@ def run_rank(folder):
     with pytest.raises(TypeError, match="FULL_STATE_DICT"):
         ta.safe_save_model_for_hf_trainer(trainer, folder / "refused")
 
-    model = transformers.AutoModelForCausalLM.from_pretrained(
-        folder / "plain", distributed_config=DistributedConfig(fsdp_size=2)
-    )
-    trainer = trainer_of(model, folder, save_strategy="no")
-    ta.safe_save_model_for_hf_trainer(trainer, folder / "from_pretrained")
+    if SHARDS_AS_IT_LOADS:
+        model = transformers.AutoModelForCausalLM.from_pretrained(
+            folder / "plain", distributed_config=DistributedConfig(fsdp_size=2)
+        )
+        trainer = trainer_of(model, folder, save_strategy="no")
+        ta.safe_save_model_for_hf_trainer(trainer, folder / "from_pretrained")
 
     dist.destroy_process_group()
 
