@@ -114,7 +114,10 @@ void run_scale(at::TensorList tensors, double factor) {
     if (use_kernel(tensor)) {
       arrays.push_back(array_of(tensor, data));
     } else {
-      for_each_part(tensor, [&](const Tensor& part) { part.copy_(widened(part).mul_(factor)); });
+      // Through float32, as in the kernels. Some versions of Torch would round only once.
+      const at::ScalarType wide = at::promote_types(tensor.scalar_type(), at::kFloat);
+      for_each_part(tensor,
+                    [&](const Tensor& part) { part.copy_(widened(part).mul_(factor).to(wide)); });
     }
   }
   if (!arrays.empty()) launch_scale(arrays, factor, tensors[0]);
