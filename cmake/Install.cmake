@@ -3,14 +3,17 @@ include(CMakePackageConfigHelpers)
 
 set_target_properties(assay_core PROPERTIES EXPORT_NAME core INSTALL_RPATH "$ORIGIN/../../torch/lib")
 set_target_properties(assay_python PROPERTIES INSTALL_RPATH "$ORIGIN/lib;$ORIGIN/../torch/lib")
-set_target_properties(assay-worker PROPERTIES INSTALL_RPATH "$ORIGIN/../lib;$ORIGIN/../../torch/lib")
+set_target_properties(assay-worker PROPERTIES INSTALL_RPATH "$ORIGIN/../../torch/lib")
 install(TARGETS assay_core EXPORT assay DESTINATION torch_assay/lib
         INCLUDES DESTINATION torch_assay/include)
 install(TARGETS assay_python DESTINATION torch_assay)
 install(TARGETS assay assay-worker DESTINATION torch_assay/bin)
 
 install(DIRECTORY impl/python/torch_assay bench/assay_catalog bench/assay_launcher
-                  reference/assay_reference DESTINATION . PATTERN __pycache__ EXCLUDE)
+                  bench/worker/assay_worker reference/assay_reference
+        DESTINATION . PATTERN __pycache__ EXCLUDE)
+install(DIRECTORY bench/records/ DESTINATION assay_records PATTERN __pycache__ EXCLUDE)
+install(FILES bench/supervise/assay_builds.py DESTINATION .)
 install(DIRECTORY golden DESTINATION torch_assay)
 install(FILES examples/entropy.py examples/entropy_triton.py examples/entropy.cu examples/ppo.py
         DESTINATION torch_assay/examples)

@@ -64,7 +64,7 @@ def dispatch() -> int:
     add("--device", choices=["auto", "cpu", "cuda"], default="auto", help="default: auto")
     add("--size", choices=["small", "full"], default="full", help="default: full")
     add("--ranks", type=int, metavar="N", help="only so many (default: one a GPU, then 2 and 4)")
-    add("--processes", type=int, default=4, metavar="N", help="that time a workload (default: 4)")
+    add("--processes", type=int, metavar="N", help="that time a workload (default: 4 if unpaired)")
     add("--originals", metavar="DIR", help="default: ASSAY_ORIGINALS, or the fetched ones")
     add("--out", help=argparse.SUPPRESS)
     options, rest = parser.parse_known_args()
@@ -73,8 +73,15 @@ def dispatch() -> int:
     if options.out is not None:
         parser.error("--out cannot be set: the report goes to latest/report.json in the history")
     originals = options.originals or os.getenv("ASSAY_ORIGINALS")
-    rest = ["--processes", str(options.processes), *rest]
-    request = Request(options.device, options.size, options.ranks, originals, options.policy, rest)
+    request = Request(
+        options.device,
+        options.size,
+        options.ranks,
+        options.processes,
+        originals,
+        options.policy,
+        rest,
+    )
     return run_night(History(options.history), request)
 
 

@@ -5,7 +5,7 @@ import json
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from statistics import median
+from statistics import fmean, median
 from typing import Any
 
 Row = dict[str, Any]
@@ -17,11 +17,13 @@ class Report:
         report = json.loads(path.read_text(encoding="utf-8-sig"))
         self.checks: dict[str, Row] = {row["id"]: row for row in report["checks"]}
         self.measurements: dict[str, Row] = {row["id"]: row for row in report["measurements"]}
+        # As `assay run` showed them. A report with no method has each round's median call.
+        self.average = fmean if "method" in report.get("environment", {}) else median
 
     def seconds(self, row: Row, contender: str) -> float | None:
-        """The median round of `contender` on the workload of `row`, if it was timed."""
+        """The time of `contender` on the workload of `row`, if it was timed."""
         found = self.measurements.get(row["id"].removesuffix(row["contender"]) + contender)
-        return median(found["seconds"]) if found else None
+        return self.average(found["seconds"]) if found else None
 
     def over_tuned(self, row: Row, contender: str) -> float | None:
         theirs, ours = self.seconds(row, contender), self.seconds(row, "tuned")
@@ -43,7 +45,7 @@ def speed(reports: list[Report]) -> Iterator[list[str]]:
         for row in report.measurements.values():
             if row["contender"] != "tuned":
                 continue
-            seconds, error = median(row["seconds"]), report.checks[row["id"]]["max_error"]
+            seconds, error = report.average(row["seconds"]), report.checks[row["id"]]["max_error"]
             yield [
                 f"`{row['utility']}`",
                 workload(row),

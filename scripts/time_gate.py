@@ -10,15 +10,14 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
-from assay_calibration.trials import PROGRAM
+from assay_calibration import PROGRAM
 
 MILLISECONDS = {"tuned": 1, "aten": 3, "original": 5}
-PACES = ("scalar", "vector", "memory")
 REPEATS = 5
 
 
 def made_up(rows: int, rounds: int, processes: int, seed: int) -> dict[str, Any]:
-    """A report with every list that a run on one thread records."""
+    """A report with every list that an unpaired run records."""
     noise = random.Random(seed)
 
     def near(value: float) -> list[float]:
@@ -44,8 +43,7 @@ def made_up(rows: int, rounds: int, processes: int, seed: int) -> dict[str, Any]
                 "seconds": near(MILLISECONDS[contender] / 1000),
                 "floor_seconds": 5e-4,
                 "floor_rounds": near(5e-4),
-                "contention": near(0.003),
-                "paces": {job: [round(ns) for ns in near(1e5)] for job in PACES},
+                "counts": {"collectives": 0, "large_allocations": 1, "bytes_read": 0},
                 "process": [i * processes // rounds for i in range(rounds)],
                 "peak_bytes": 4096,
             }

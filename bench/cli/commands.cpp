@@ -4,45 +4,48 @@
 
 #include <filesystem>
 
+#include "bench/gate/policy.h"
+#include "bench/render/terminal.h"
 #include "bench/report/files.h"
-#include "bench/report/terminal.h"
-#include "bench/supervise/candidate.h"
+#include "bench/report/text.h"
 #include "bench/supervise/contest.h"
-#include "bench/supervise/launch.h"
-#include "bench/supervise/process.h"
 #include "bench/supervise/supervisor.h"
 
 namespace assay::bench {
 
 namespace fs = std::filesystem;
 
-ExitCode run_command(Job job, const std::string& out) {
-  if (!out.empty()) require_writable(out);
-  check_candidates(job);
+ExitCode run_command(Job job, const std::string& out, const std::string& policy) {
+  if (!out.empty()) require_writable(out, {policy});
+  check_candidates(job.options);
+  const gate::Policy rules = policy.empty() ? gate::Policy() : gate::read_policy(policy);
   const TemporaryFolder scratch;
   job.scratch = scratch.path();
 
-  const Report report = run_contest(job);
+  const Report report =
+      run_contest(job, [&](const Row& row) { return rules.thresholds_for(row).time_percent; });
   write_and_print(out, to_text(report, 1) + '\n', for_terminal(report));
   return outcome(report);
 }
 
 ExitCode record_command(Job job, std::optional<int> only_ranks) {
-  if (job.originals.empty()) {
+  const bool checks = job.step == Step::kCheckGoldens;
+  if (job.options.originals.empty()) {
     throw InputError("record needs the originals: pass --originals DIR or set ASSAY_ORIGINALS");
   }
-  if (!job.check) require_writable(fs::path(job.goldens) / "any.json");
+  if (!checks) require_writable(fs::path(job.options.goldens) / "any.json");
   const TemporaryFolder scratch;
   job.scratch = scratch.path();
-  job.device = "cpu";
+  job.options.device = "cpu";
   // Workers write here, and the goldens change only once every one of them is made.
   const fs::path staged = scratch.path() / "golden";
   fs::create_directory(staged);
 
   Report report;
   job.grouped = !supervise(job, report).grouped_rows.empty();
-  for (job.ranks = 1; job.grouped && job.ranks <= kLargestRecordedWorld; ++job.ranks) {
-    if (only_ranks.value_or(job.ranks) == job.ranks) supervise(job, report);
+  for (job.options.ranks = 1; job.grouped && job.options.ranks <= kLargestRecordedWorld;
+       ++job.options.ranks) {
+    if (only_ranks.value_or(job.options.ranks) == job.options.ranks) supervise(job, report);
   }
 
   int agreed = 0, failed = 0;
@@ -60,19 +63,20 @@ ExitCode record_command(Job job, std::optional<int> only_ranks) {
   }
   throw_if_interrupted();
   for (const fs::directory_entry& file : fs::directory_iterator(staged)) {
-    write_atomically(job.goldens / file.path().filename(), read_file(file, kMaxJsonBytes));
+    write_atomically(job.options.goldens / file.path().filename(), read_file(file, kMaxJsonBytes));
   }
   fmt::print("{} goldens {}\n", agreed,
-             job.check ? "agree with the originals" : "written to " + job.goldens);
+             checks ? "agree with the originals" : "written to " + job.options.goldens);
   return agreed > 0 ? kPassed : kCannotJudge;
 }
 
 ExitCode list_command(const Job& job, bool as_json) {
   Json records;
-  const auto fault = launch(job, [&](int, const Json& event) {
-    if (event.at("event") == "catalog") records = event.at("records");
-  });
-  if (fault) throw InputError(fault->reason);
+  const auto fault = Workers(job, [&](int, const event::Event& event) {
+                       if (const auto* listed = std::get_if<event::Listed>(&event))
+                         records = listed->records;
+                     }).finish();
+  if (fault) throw InputError(fault->problem.text);
 
   std::vector<Cells> lines{{"utility", "family", "summary", "cases", "divergences"}};
   for (const Json& record : records) {

@@ -7,7 +7,7 @@
 #include <optional>
 #include <string>
 
-#include "bench/gate/command.h"
+#include "bench/gate/gate.h"
 #include "bench/render/render.h"
 
 // All in a header, because each file that includes CLI11 is slow to compile.
@@ -22,9 +22,10 @@ class Judging {
   explicit Judging(CLI::App& app) {
     CLI::App& gate = *app.add_subcommand("gate", "Judge a report against a baseline and a policy");
     add_file(gate, "NEW", gate_.report, "The report to judge")->required();
-    CLI::App& against = *gate.add_option_group("Baseline")->require_option(1);
+    CLI::App& against =
+        *gate.add_option_group("Baseline", "A paired run needs neither")->require_option(-1);
     add_file(against, "--baseline", gate_.baseline, "The last accepted report");
-    against.add_flag("--no-baseline")->description("Judge only the checks and the policy");
+    against.add_flag("--no-baseline", gate_.no_baseline, "Judge only the checks and the policy");
     add_file(gate, "--policy", gate_.policy, "Thresholds, demands, coverage and waivers");
     add_file(gate, "--out", gate_.out, "Write the verdict as JSON");
 

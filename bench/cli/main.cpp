@@ -5,39 +5,37 @@
 
 #include "bench/cli/commands.h"
 #include "bench/cli/judging.h"
-#include "bench/report/report.h"
-#include "bench/supervise/installation.h"
-#include "bench/supervise/launch.h"
-#include "bench/supervise/process.h"
+#include "bench/supervise/workers.h"
 
 namespace assay::bench {
 namespace {
 
 constexpr double kLeastMemoryCap = 64 << 20;
 
-struct Options {
-  Job job{.goldens = installation::goldens(), .started = now()};
+// The command line, with what only this file needs.
+struct Typed {
+  Options options;
   std::optional<int> ranks, rounds, budget;
-  std::string out;
-  bool json = false;
-  bool no_shrink = false;
+  std::string out, policy;
+  bool json = false, no_shrink = false, check = false;
 };
 
-CLI::App* add_command(CLI::App& app, const char* name, const char* summary, Options& options) {
+CLI::App* add_command(CLI::App& app, const char* name, const char* summary, Typed& typed) {
   CLI::App* command = app.add_subcommand(name, summary);
-  command->add_option("NAME", options.job.names, "A utility, a family or a glob (default: all)");
+  command->add_option("NAME", typed.options.names, "A utility, a family or a glob (default: all)");
   return command;
 }
 
-void add_oracle_options(CLI::App& command, Options& options) {
-  Job& job = options.job;
-  command.add_option("--originals", job.originals, "The folder with the five original files")
+void add_oracle_options(CLI::App& command, Typed& typed) {
+  Options& options = typed.options;
+  command.add_option("--originals", options.originals, "The folder with the five original files")
       ->envname("ASSAY_ORIGINALS")
       ->type_name("DIR");
-  command.add_option("--goldens", job.goldens, "Goldens other than assay's own")
+  command.add_option("--goldens", options.goldens, "Goldens other than assay's own")
       ->type_name("DIR")
       ->check(not_empty);
-  command.add_option("--timeout", job.timeout, "Seconds that one step may take before it has hung")
+  command
+      .add_option("--timeout", options.timeout, "Seconds that one step may take before it has hung")
       ->check(CLI::Range(1, 86400))
       ->capture_default_str();
 }
@@ -51,31 +49,32 @@ CLI::Option* add_repeatable(CLI::App& command, const char* name, std::vector<std
       ->check(not_empty);
 }
 
-void add_input_options(CLI::App& command, Job& job) {
+void add_input_options(CLI::App& command, Options& options) {
   command.option_defaults()->group("Inputs");
-  add_repeatable(command, "--shape", job.shapes, "SHAPE",
+  add_repeatable(command, "--shape", options.shapes, "SHAPE",
                  "A workload such as 64x32000, or a sweep such as 1,8x32000");
-  add_repeatable(command, "--dtype", job.dtypes, "DTYPE", "The dtype of the workloads");
-  command.add_option("--inputs", job.inputs, "A workload of your own tensors, by parameter name")
+  add_repeatable(command, "--dtype", options.dtypes, "DTYPE", "The dtype of the workloads");
+  command
+      .add_option("--inputs", options.inputs, "A workload of your own tensors, by parameter name")
       ->type_name("FILE.safetensors")
       ->check(not_empty);
-  command.add_option("--replay", job.replay, "Check only a failing input that was saved")
+  command.add_option("--replay", options.replay, "Check only a failing input that was saved")
       ->type_name("FILE.safetensors")
       ->check(not_empty)
       ->excludes("--case");
   command.option_defaults()->group("Options");
 }
 
-void add_candidate_options(CLI::App& command, Options& options) {
-  Job& job = options.job;
+void add_candidate_options(CLI::App& command, Typed& typed) {
+  Options& options = typed.options;
   command.option_defaults()->group("Candidates");
-  add_repeatable(command, "--candidate", job.candidates, "UTILITY=TARGET",
+  add_repeatable(command, "--candidate", options.candidates, "UTILITY=TARGET",
                  "Add FILE.{py,cpp,cu}:FUNCTION, MODULE:FUNCTION or torch.ops.NAMESPACE.OP");
-  add_repeatable(command, "--import", job.imports, "MODULE|FILE.py|LIB.so",
+  add_repeatable(command, "--import", options.imports, "MODULE|FILE.py|LIB.so",
                  "Load this before a candidate, to register its operator");
   command
       .add_option(
-          "--memory-cap", job.memory_cap,
+          "--memory-cap", options.memory_cap,
           "Resident memory for a candidate's process, such as 8GiB (default: 3/4 of what is free)")
       ->transform(CLI::AsSizeValue(/*kb_is_1000=*/false).description(""))
       ->check([](const std::string& bytes) {
@@ -84,107 +83,143 @@ void add_candidate_options(CLI::App& command, Options& options) {
       })
       ->type_name("SIZE");
   command
-      .add_option("--max-failures", job.max_failures,
+      .add_option("--max-failures", options.max_failures,
                   "Skip the rest of a candidate's cases after this many have failed")
       ->check(CLI::Range(1, 1'000'000));
   command
-      .add_option("--failures", job.failures,
+      .add_option("--failures", options.failures,
                   "Where shrunk inputs go (default: assay-failures, beside --out)")
       ->type_name("DIR")
       ->check(not_empty);
-  command.add_flag("--no-shrink", options.no_shrink, "Neither shrink nor save a failing input")
+  command.add_flag("--no-shrink", typed.no_shrink, "Neither shrink nor save a failing input")
       ->excludes("--failures");
   command.option_defaults()->group("Options");
 }
 
-void add_run_options(CLI::App& command, Options& options) {
-  Job& job = options.job;
-  add_oracle_options(command, options);
-  command.add_option("--out", options.out, "Write the report")
+void add_run_options(CLI::App& command, Typed& typed) {
+  Options& options = typed.options;
+  add_oracle_options(command, typed);
+  command.add_option("--out", typed.out, "Write the report")
       ->type_name("FILE.json")
       ->check(not_empty);
   command
-      .add_option("--deadline", job.deadline, "Skip what is left after so many seconds, and exit 3")
+      .add_option("--deadline", options.deadline,
+                  "Skip what is left after so many seconds, and exit 3")
       ->type_name("SECONDS")
       ->check(CLI::Range(0.001, 1e7).description(""))
       ->check([](const std::string& text) { return std::stod(text) > 0 ? "" : "it is no number"; });
-  command.add_option("--device", job.device, "auto is cuda where there is a GPU")
+  command.add_option("--device", options.device, "auto is cuda where there is a GPU")
       ->check(CLI::IsMember({"auto", "cpu", "cuda"}))
       ->capture_default_str();
-  command.add_option("--size", job.size, "The size of the workloads")
+  command.add_option("--size", options.size, "The size of the workloads")
       ->check(CLI::IsMember({"small", "full"}))
       ->capture_default_str();
-  command.add_option("--ranks", options.ranks, "Processes for the distributed cases (default: 1)")
+  command.add_option("--ranks", typed.ranks, "Processes for the distributed cases (default: 1)")
       ->check(CLI::Range(1, 1024));
-  command.add_option("--backend", job.backend, "Default: nccl on GPUs, gloo on CPUs")
+  command.add_option("--backend", options.backend, "Default: nccl on GPUs, gloo on CPUs")
       ->check(CLI::IsMember({"nccl", "gloo"}));
-  command.add_flag("--share-gpu", job.share_gpu, "Allow several ranks on one GPU");
-  command.add_option("--model", job.model, "Add cases from a Hugging Face causal model")
+  command.add_flag("--share-gpu", options.share_gpu, "Allow several ranks on one GPU");
+  command.add_option("--model", options.model, "Add cases from a Hugging Face causal model")
       ->type_name("NAME_OR_DIR")
       ->check(not_empty);
-  command.add_option("--case", job.cases, "Only the cases with this name or glob; repeatable")
+  command.add_option("--case", options.cases, "Only the cases with this name or glob; repeatable")
       ->allow_extra_args(false);
-  command.add_flag("--compiled", job.compiled, "Add torch.compile of the original to workloads");
-  command.add_flag("--peers", job.peers,
+  command.add_flag("--compiled", options.compiled,
+                   "Add torch.compile of the original to workloads");
+  command.add_flag("--peers", options.peers,
                    "Add that, and other projects' kernels that are installed");
-  add_input_options(command, job);
-  add_candidate_options(command, options);
+  add_input_options(command, options);
+  add_candidate_options(command, typed);
 }
 
-ExitCode dispatch(Options options) {
-  Job& job = options.job;
-  if (job.command == "list") return list_command(job, options.json);
-  if (job.command == "record") return record_command(job, options.ranks);
+void add_pairing_options(CLI::App& run, Typed& typed) {
+  Against& against = typed.options.against;
+  run.option_defaults()->group("Paired timing");
+  run.add_option("--against", against.folder, "Take turns with the torch_assay in this folder")
+      ->type_name("DIR")
+      ->check(not_empty)
+      ->excludes("--replay");
+  run.add_option("--against-commit", against.commit,
+                 "The same with this commit, which is built once")
+      ->type_name("REV")
+      ->check(not_empty)
+      ->excludes("--against", "--replay");
+  add_repeatable(run, "--against-candidate", against.candidates, "UTILITY=TARGET",
+                 "An older version of that utility's candidate")
+      ->excludes("--replay");
+  run.add_option("--policy", typed.policy, "Add pairs until rows are decided by its thresholds")
+      ->type_name("FILE")
+      ->check(not_empty);
+}
 
-  job.rounds = options.rounds.value_or(job.rounds);
-  if (!options.rounds) job.budget = options.budget.value_or(job.size == "full" ? 60 : 12);
-  if (job.failures.empty() && !options.no_shrink) {
-    job.failures = std::filesystem::path(options.out).parent_path() / "assay-failures";
+ExitCode dispatch(const std::string& command, const Typed& typed) {
+  Job job{typed.options};
+  Options& options = job.options;
+  if (command == "list") {
+    job.step = Step::kList;
+    return list_command(job, typed.json);
   }
-  job.ranks = options.ranks.value_or(1);
+  if (command == "record") {
+    job.step = typed.check ? Step::kCheckGoldens : Step::kRecord;
+    return record_command(job, typed.ranks);
+  }
+
+  options.times = command == "run";
+  job.step = options.times ? Step::kRun : Step::kVerify;
+  if (options.deadline) job.ends_at = now() + *options.deadline;
+  options.rounds = typed.rounds.value_or(options.rounds);
+  // The verdict of a paired run rests on its pairs, so its rounds need not be made surer.
+  const int budget = options.against.is_given() ? 0 : options.size == "full" ? 60 : 12;
+  if (!typed.rounds) options.budget = typed.budget.value_or(budget);
+  if (options.failures.empty() && !typed.no_shrink) {
+    options.failures = std::filesystem::path(typed.out).parent_path() / "assay-failures";
+  }
+  options.ranks = typed.ranks.value_or(1);
   if (const auto place = torchrun_place()) {
-    if (options.ranks.value_or(place->world) != place->world) {
+    if (typed.ranks.value_or(place->world) != place->world) {
       throw InputError(
-          fmt::format("--ranks is {}, but torchrun started {} ranks", job.ranks, place->world));
+          fmt::format("--ranks is {}, but torchrun started {} ranks", options.ranks, place->world));
     }
-    if (job.processes > 1) {
+    if (options.processes > 1 || options.against.is_given()) {
       throw InputError(
-          "--processes must start the ranks again: use --ranks, not your own torchrun");
+          "--processes and --against must start the ranks again: use --ranks, not your own "
+          "torchrun");
     }
     if (place->rank != 0) become_worker();
-    job.ranks = place->world;
+    options.ranks = place->world;
     job.external = true;
   }
-  return run_command(job, options.out);
+  return run_command(job, typed.out, typed.policy);
 }
 
 int run_program(int argc, char** argv) {
-  Options options;
+  Typed typed;
   CLI::App app("Proves training utilities right, and measures them.", "assay");
   app.set_version_flag("--version", ASSAY_VERSION);
   app.require_subcommand(0, 1);
 
-  CLI::App* run = add_command(app, "run", "Verify, time, and measure memory", options);
-  add_run_options(*run, options);
-  run->add_option("--rounds", options.rounds,
+  CLI::App* run = add_command(app, "run", "Verify, time, and measure memory", typed);
+  add_run_options(*run, typed);
+  run->add_option("--rounds", typed.rounds,
                   "Exactly so many rounds of timing (default: 7, and more while they are noisy)")
       ->check(CLI::Range(1, 1000));
   run->add_option(
-         "--budget", options.budget,
+         "--budget", typed.budget,
          "Seconds for timing one utility, if it is noisy (default: 12, or 60 at full size)")
       ->check(CLI::Range(0, 86400))
       ->excludes("--rounds");
-  run->add_option("--processes", options.job.processes,
+  run->add_option("--processes", typed.options.processes,
                   "Time each workload in so many new processes, which share the rounds")
       ->check(CLI::Range(1, kMostProcesses))
       ->capture_default_str();
-  add_run_options(*add_command(app, "verify", "Verify only", options), options);
-  add_command(app, "list", "Show the catalog", options)
-      ->add_flag("--json", options.json, "As an array of objects");
-  CLI::App* record = add_command(app, "record", "Write the goldens from the originals", options);
-  add_oracle_options(*record, options);
-  record->add_flag("--check", options.job.check, "Write nothing: check that they still agree");
-  record->add_option("--ranks", options.ranks, "Of the distributed cases, only this world size")
+  add_pairing_options(*run, typed);
+  add_run_options(*add_command(app, "verify", "Verify only", typed), typed);
+  add_command(app, "list", "Show the catalog", typed)
+      ->add_flag("--json", typed.json, "As an array of objects");
+  CLI::App* record = add_command(app, "record", "Write the goldens from the originals", typed);
+  add_oracle_options(*record, typed);
+  record->add_flag("--check", typed.check, "Write nothing: check that they still agree");
+  record->add_option("--ranks", typed.ranks, "Of the distributed cases, only this world size")
       ->check(CLI::Range(1, kLargestRecordedWorld));
   Judging judging(app);
 
@@ -197,10 +232,10 @@ int run_program(int argc, char** argv) {
     fmt::print(stderr, "{}", app.help());
     return kBadInput;
   }
-  options.job.command = app.get_subcommands().front()->get_name();
-  if (const auto code = judging.run(options.job.command)) return *code;
+  const std::string command = app.get_subcommands().front()->get_name();
+  if (const auto code = judging.run(command)) return *code;
   watch_for_interrupts();
-  return dispatch(std::move(options));
+  return dispatch(command, typed);
 }
 
 }  // namespace

@@ -3,8 +3,6 @@
 #include <fmt/format.h>
 
 #include <algorithm>
-#include <future>
-#include <thread>
 #include <unordered_set>
 
 #include "bench/gate/comparable.h"
@@ -37,13 +35,14 @@ class RowComparison {
     errors(*before, *after);
   }
 
-  void measurements(Pair pair, const TimeChange& time) {
-    if (const auto difference = incomparable(*pair.after, *pair.before)) {
+  void measurements(const Measurement& before, const Measurement& after, const TimeChange& time) {
+    if (const auto difference = incomparable(after, before)) {
       if (verdict_.change == Change::kInconclusive) return;  // Its check has said so.
       return find(Topic::kReport, Change::kInconclusive, *difference);
     }
-    memory(pair.before->peak_bytes(), pair.after->peak_bytes());
-    verdict_.time = time.ratio;
+    memory(before.peak_bytes(), after.peak_bytes());
+    counts(before.counts, after.counts);
+    verdict_.time = time.decision;
     verdict_.machine = time.machine;
     time.reason.empty() ? mark(time.change) : find(Topic::kTime, time.change, time.reason);
   }
@@ -105,87 +104,91 @@ class RowComparison {
                      before / kMiB, after / kMiB, limits_.memory_percent));
   }
 
+  void counts(const Counts& before, const Counts& after) {
+    for (const auto& [name, now] : after) {
+      const auto then = before.find(name);
+      // A checkpoint's config names the version that wrote it, so its length is not quite fixed.
+      const std::int64_t slack = name == "bytes_read" ? 4096 : 0;
+      if (then == before.end() || std::abs(now - then->second) <= slack) continue;
+      if (now < then->second) {
+        mark(Change::kImproved);
+      } else {
+        find(Topic::kCount, Change::kRegressed,
+             fmt::format("{} went from {} to {} in a call", name, then->second, now));
+      }
+    }
+  }
+
   RowVerdict verdict_;
   Thresholds limits_;
   Findings& findings_;
 };
 
-Witnesses witnesses_of(const Measurement& row, const Index& report, const Index& baseline) {
-  constexpr std::size_t kMostLookedAt = 64;  // A real run has a handful.
-  Witnesses found;
-  const auto& beside = report.beside(row);
-  for (std::size_t i = 0; i < std::min(beside.size(), kMostLookedAt); ++i) {
-    const Pair pair{baseline.measurement(beside[i]->row.id()), beside[i]};
-    if (pair.after == &row || pair.before == nullptr) continue;
-    if (!pair.after->row.is_judged()) found.theirs.push_back(pair);
-    if (pair.after->row.contender == "aten") found.aten = pair;
-    if (pair.after->row.contender == "tuned") found.tuned = pair;
-  }
-  return found;
-}
-
-std::vector<const Row*> rows_that_ran(const Report& report, const Report& baseline) {
+// Without a stored baseline, only the workloads have another side.
+std::vector<const Row*> rows_that_ran(const Report& report, const Baseline& baseline) {
   std::vector<const Row*> rows;
   std::unordered_set<std::string> ids;
   const auto add = [&](const Row& row) {
     if (row.is_judged() && ids.insert(row.id()).second) rows.push_back(&row);
   };
-  for (const Report* each : {&report, &baseline}) {
+  for (const Report* each : {&report, baseline.stored, baseline.paired}) {
+    if (each == nullptr) continue;
+    const bool only_failures = each == &report && baseline.paired && !baseline.stored;
     for (const Measurement& measurement : each->measurements) add(measurement.row);
     for (const Check& check : each->checks) {
-      if (ran(&check)) add(check.row);
+      if (only_failures ? check.status == Status::kFail : ran(&check)) add(check.row);
     }
+    for (const Row& row : each->dropped) add(row);
   }
   return rows;
 }
 
-// One for each of the report's measurements. The fits are most of a verdict's work, so every core
-// takes a share.
-std::vector<TimeChange> compare_times(const Index& report, const Index& baseline,
-                                      const Policy& policy) {
-  const std::vector<Measurement>& all = report.report().measurements;
-  const auto timed = static_cast<std::size_t>(
-      std::count_if(all.begin(), all.end(), [](auto& row) { return row.row.is_judged(); }));
-  std::vector<TimeChange> times(all.size());
-  const auto compare = [&](std::size_t begin, std::size_t end) {
-    for (std::size_t i = begin; i < end; ++i) {
-      const Measurement& after = all[i];
-      const Measurement* before = baseline.measurement(after.row.id());
-      if (before == nullptr || !after.row.is_judged()) continue;
-      times[i] = compare_time({before, &after}, witnesses_of(after, report, baseline),
-                              policy.thresholds_for(after.row).time_percent, timed);
-    }
-  };
-  const std::size_t share =
-      all.size() / std::clamp(std::thread::hardware_concurrency(), 1U, 16U) + 1;
-  std::vector<std::future<void>> shares;
-  for (std::size_t begin = 0; begin < all.size(); begin += share) {
-    shares.push_back(
-        std::async(std::launch::async, compare, begin, std::min(begin + share, all.size())));
-  }
-  for (std::future<void>& each : shares) each.get();
-  return times;
-}
-
 }  // namespace
 
-std::vector<RowVerdict> compare_rows(const Index& report, const Index& baseline,
+std::vector<RowVerdict> compare_rows(const Index& report, const Baseline& baseline,
                                      const Policy& policy, Findings& findings) {
-  const std::vector<TimeChange> times = compare_times(report, baseline, policy);
+  const Report nothing;
+  const Index stored(baseline.stored ? *baseline.stored : nothing);
+  const Index paired(baseline.paired ? *baseline.paired : nothing);
+  std::unordered_set<std::string> dropped;
+  for (const Row& row : paired.report().dropped) dropped.insert(row.id());
+  const auto side_of = [&](const std::string& id) -> const Index& {
+    return paired.measurement(id) || baseline.stored == nullptr ? paired : stored;
+  };
+  const std::size_t timed = std::ranges::count_if(report.report().measurements, [&](auto& m) {
+    return m.row.is_judged() && side_of(m.row.id()).measurement(m.row.id());
+  });
+
   std::vector<RowVerdict> verdicts;
-  for (const Row* row : rows_that_ran(report.report(), baseline.report())) {
+  bool has_unlike_times = false;
+  for (const Row* row : rows_that_ran(report.report(), baseline)) {
     const std::string id = row->id();
-    const Pair pair{baseline.measurement(id), report.measurement(id)};
-    RowComparison comparison(*row, policy.thresholds_for(*row), findings);
-    comparison.checks(baseline.check(id), report.check(id));
-    if (pair.before && pair.after && pair.after->row.is_judged()) {
-      comparison.measurements(pair, times[pair.after - report.report().measurements.data()]);
-    } else if (pair.before) {
+    const Index& side = side_of(id);
+    const Measurement *before = side.measurement(id), *after = report.measurement(id);
+    const Thresholds limits = policy.thresholds_for(*row);
+    RowComparison comparison(*row, limits, findings);
+    comparison.checks(side.check(id), report.check(id));
+    if (before && after && after->row.is_judged()) {
+      TimeChange time;
+      if (&side == &paired) {
+        time = compare_pairs(*after, limits.time_percent, timed);
+      } else if (report.report().method() == stored.report().method()) {
+        time = compare_stored({*after, report}, {*before, stored}, limits.time_percent, timed);
+      } else {
+        has_unlike_times = true;
+      }
+      comparison.measurements(*before, *after, time);
+    } else if (before || dropped.contains(id)) {
       comparison.untimed();
-    } else if (pair.after || !ran(baseline.check(id))) {
+    } else if (after || !ran(side.check(id))) {
       comparison.mark(Change::kNew);
     }
     verdicts.push_back(std::move(comparison).verdict());
+  }
+  if (has_unlike_times) {
+    findings.add(Topic::kReport, kCannotJudge, std::string(),
+                 unlike_methods(report.report(), stored.report()) +
+                     ", so no times were compared; run with --against, or make a new baseline");
   }
   return verdicts;
 }

@@ -56,6 +56,17 @@ std::optional<std::string> incomparable(const Report& report, const Report& base
   return "another workload: none of the baseline's cases was timed";
 }
 
+std::string unlike_methods(const Report& report, const Report& baseline) {
+  return differs("method of measuring", report.method(), baseline.method());
+}
+
+bool have_one_build(const Report& a, const Report& b) {
+  const Json build = a.fact("build"), commit = a.fact("commit");
+  const bool is_clean = commit.is_string() && !commit.get<std::string>().ends_with("-dirty");
+  return (build.is_string() && build == b.fact("build")) ||
+         (is_clean && commit == b.fact("commit"));
+}
+
 std::optional<std::string> incomparable(const Row& row, const Row& baseline) {
   if (row.work() != baseline.work()) return differs("workload", row.work(), baseline.work());
   if (row.ranks != baseline.ranks) return differs("number of ranks", row.ranks, baseline.ranks);

@@ -5,18 +5,10 @@
 #include <algorithm>
 #include <map>
 
-#include "bench/gate/time.h"
-#include "bench/report/rounds.h"
+#include "bench/statistics/decision.h"
 
 namespace assay::bench::gate {
 namespace {
-
-// Round by round if the others have as many, and otherwise over their typical value.
-Estimate time_over(const Measurement& row, const std::vector<double>& others,
-                   const Estimate& typical_other) {
-  return others.size() == row.seconds.size() ? typical_in(row, ratios(row.seconds, others))
-                                             : typical_time(row) / typical_other;
-}
 
 struct Limit {
   const char* what;
@@ -30,8 +22,7 @@ void hold_to(const Limit& limit, const Estimate& estimate, const Measurement& ro
   const Interval found =
       limit.is_least ? estimate.interval(kRisk, shared) : estimate.interval(shared, kRisk);
   if (limit.is_least ? found.low >= limit.value : found.high <= limit.value) return;
-  const bool calm = usual_contention(row) <= kDisturbance;
-  const bool missed = calm && (limit.is_least ? found.high < limit.value : found.low > limit.value);
+  const bool missed = limit.is_least ? found.high < limit.value : found.low > limit.value;
   findings.add(Topic::kDemand, missed ? kFailed : kCannotJudge, row.row,
                fmt::format("{}its {} is {:.3g}x ({:.3g} to {:.3g}), and must be at {} {:g}x",
                            missed ? "" : "too noisy: ", limit.what, found.estimate, found.low,
@@ -43,26 +34,22 @@ void judge_row(const Demand& demand, const Measurement& row, const Index& index,
   const auto doubt = [&](const char* reason) {
     findings.add(Topic::kDemand, kCannotJudge, row.row, reason);
   };
-  if (row.seconds.size() < kFewestRounds) return doubt("too few rounds to judge a demand");
+  if (!has_spread(row)) return doubt("too few rounds to judge a demand");
   if (const auto least = demand.speedup_over_original) {
-    const auto& others = index.beside(row);
-    const auto original = std::find_if(others.begin(), others.end(), [](const Measurement* other) {
-      return other->row.contender == "original";
-    });
-    if (original == others.end()) {
+    const Measurement* original = index.beside(row, "original");
+    if (original == nullptr) {
       doubt("a speed-up over the original is demanded, but it was not timed; pass --originals");
-    } else if ((*original)->seconds.size() < kFewestRounds) {
+    } else if (!has_spread(*original)) {
       doubt("too few rounds of the original to judge a demand");
     } else {
-      hold_to({"speed-up over the original", *least, true},
-              time_over(**original, row.seconds, typical_time(row)), row, rows, findings);
+      hold_to({"speed-up over the original", *least, true}, time_over(*original, row, index), row,
+              rows, findings);
     }
   }
   if (const auto most = demand.max_floor_ratio) {
-    if (row.floor_rounds.empty())
-      return doubt("a distance from the floor is demanded, but it has none");
-    hold_to({"distance from the floor", *most, false},
-            time_over(row, row.floor_rounds, typical_floor(row)), row, rows, findings);
+    const std::optional<Estimate> distance = time_over_floor(row);
+    if (!distance) return doubt("a distance from the floor is demanded, but it has none");
+    hold_to({"distance from the floor", *most, false}, *distance, row, rows, findings);
   }
 }
 

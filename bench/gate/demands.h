@@ -1,7 +1,7 @@
 #pragma once
 
 #include "bench/gate/findings.h"
-#include "bench/gate/index.h"
+#include "bench/report/index.h"
 
 // What a policy asks of a report on its own, with no baseline.
 namespace assay::bench::gate {

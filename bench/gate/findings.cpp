@@ -5,7 +5,7 @@
 #include <algorithm>
 #include <tuple>
 
-#include "bench/cli/repeat.h"
+#include "bench/protocol/repeat.h"
 
 namespace assay::bench::gate {
 namespace {
@@ -22,7 +22,7 @@ void Findings::add(Topic topic, ExitCode code, const Row& row, std::string reaso
                        .code = code,
                        .id = row.id(),
                        .reason = std::move(reason),
-                       .repeat = repeat_command(job_of(report_.environment), row),
+                       .repeat = repeat_command(options_, row),
                        .utility = row.utility});
 }
 

@@ -4,13 +4,15 @@
 #include <vector>
 
 #include "bench/gate/policy.h"
+#include "bench/protocol/options.h"
 
 namespace assay::bench::gate {
 
 // Gathers what stands against a report, and applies the policy's waivers to it.
 class Findings {
  public:
-  Findings(const Report& report, const Policy& policy) : report_(report), policy_(policy) {}
+  Findings(const Report& report, const Policy& policy)
+      : options_(options_of(report.environment)), policy_(policy) {}
 
   void add(Topic topic, ExitCode code, const Row& row, std::string reason);
   void add_failed(const Check& check);
@@ -23,7 +25,7 @@ class Findings {
  private:
   void waive();
 
-  const Report& report_;
+  const Options options_;
   const Policy& policy_;
   std::vector<Finding> findings_;
   std::vector<std::string> notes_;

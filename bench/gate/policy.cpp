@@ -83,7 +83,7 @@ Coverage read_coverage(const Field& in) {
 
 Waiver read_waiver(const Field& in) {
   in.allow_only({"match", "reason", "expires", "topics"});
-  const std::vector<Topic> waivable{Topic::kMissing, Topic::kTime,   Topic::kMemory,
+  const std::vector<Topic> waivable{Topic::kMissing, Topic::kTime,   Topic::kMemory,  Topic::kCount,
                                     Topic::kError,   Topic::kDemand, Topic::kCoverage};
   Waiver waiver{words(in.at("match")), words(in.at("reason")), date(in.at("expires")), waivable};
   if (const auto topics = in.find("topics")) {

@@ -6,7 +6,7 @@
 #include <array>
 #include <map>
 
-#include "bench/report/terminal.h"
+#include "bench/report/text.h"
 
 namespace assay::bench::gate {
 namespace {
@@ -36,7 +36,8 @@ std::string name_of(Change change) {
 }
 
 std::string name_of(Topic topic) {
-  return std::array{"check", "report", "missing", "time", "memory", "error", "demand", "coverage"}
+  return std::array{"check", "report", "missing", "time",    "memory",
+                    "count", "error",  "demand",  "coverage"}
       .at(static_cast<std::size_t>(topic));
 }
 
@@ -66,9 +67,10 @@ void to_json(Json& out, const Verdict& verdict) {
     item["contender"] = row.row.contender;
     item["verdict"] = name_of(row.change);
     if (row.time) {
-      item["time_ratio"] = row.time->estimate;
-      item["time_ratio_low"] = row.time->low;
-      item["time_ratio_high"] = row.time->high;
+      item["time_ratio"] = row.time->ratio.estimate;
+      item["time_ratio_low"] = row.time->ratio.low;
+      item["time_ratio_high"] = row.time->ratio.high;
+      item["time_resolution"] = row.time->resolution();
     }
     if (row.machine) item["machine_ratio"] = *row.machine;
     if (row.extra_bytes) item["extra_bytes"] = *row.extra_bytes;
@@ -85,7 +87,7 @@ std::string for_terminal(const Verdict& verdict) {
         fmt::format("{} more findings; --out keeps them all\n", verdict.findings.size() - kShown);
   }
   for (const std::string& note : verdict.notes) text += fmt::format("note: {}\n", printable(note));
-  Cells counts;
+  std::vector<std::string> counts;
   for (const auto& [change, count] : count_changes(verdict)) {
     counts.push_back(fmt::format("{} {}", count, name_of(change)));
   }

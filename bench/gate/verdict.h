@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "bench/report/report.h"
-#include "bench/report/statistics.h"
+#include "bench/statistics/decision.h"
 
 // What the gate concludes. reports/verdict.schema.json describes each field.
 namespace assay::bench::gate {
@@ -20,13 +20,13 @@ enum class Change { kUnchanged, kImproved, kNew, kInconclusive, kMissing, kRegre
 struct RowVerdict {
   Row row;
   Change change = Change::kUnchanged;
-  std::optional<Interval> time;   // New over baseline, with the machine's change taken out.
-  std::optional<double> machine;  // That change: above 1, the machine was slower.
+  std::optional<Decision> time;   // New over baseline.
+  std::optional<double> machine;  // The original's change, where that was divided out.
   std::optional<std::int64_t> extra_bytes;
 };
 
 // What a finding is about. From the gravest down.
-enum class Topic { kCheck, kReport, kMissing, kTime, kMemory, kError, kDemand, kCoverage };
+enum class Topic { kCheck, kReport, kMissing, kTime, kMemory, kCount, kError, kDemand, kCoverage };
 
 // One reason not to pass.
 struct Finding {

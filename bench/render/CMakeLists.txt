@@ -2,8 +2,8 @@ find_package(pugixml REQUIRED GLOBAL)
 
 target_sources(
   assay_harness
-  PRIVATE dossier.cpp figures.cpp html.cpp junit.cpp markdown.cpp markup.cpp page_data.cpp
-          render.cpp summary.cpp text.cpp trends.cpp)
+  PRIVATE failures.cpp figures.cpp html.cpp junit.cpp markdown.cpp markup.cpp page_data.cpp
+          render.cpp runs.cpp summary.cpp terminal.cpp text.cpp trends.cpp)
 target_link_libraries(assay_harness PRIVATE pugixml::pugixml)
 
 # Joins files of page/ into `variable`. `variable`_HASH lets the page's Content-Security-Policy

@@ -5,7 +5,7 @@
 #include <unordered_map>
 #include <vector>
 
-#include "bench/render/dossier.h"
+#include "bench/render/runs.h"
 
 namespace assay::bench::render {
 
@@ -15,9 +15,9 @@ struct Figure {
   std::optional<Interval> spread;
 };
 
-Figure time_of(const Measurement& measurement);
+Figure time_figure(const Measurement& m, const Index& report);
 
-// What is shown of one measurement. It points into the dossier.
+// What is shown of one measurement. It points into the runs.
 struct Figures {
   const Measurement* measurement = nullptr;
   const Check* check = nullptr;
@@ -29,7 +29,7 @@ struct Figures {
 };
 
 // In the order of the subject's measurements.
-std::vector<Figures> figures_of(const Dossier& dossier);
+std::vector<Figures> figures_of(const Runs& runs);
 
 // Finds the rows of a verdict, which must outlive it.
 class RowVerdicts {
@@ -47,5 +47,9 @@ class RowVerdicts {
  private:
   std::unordered_map<std::string, const gate::RowVerdict*> rows_;
 };
+
+// What the page's scripts draw. Every statistic is computed here: they only lay it out.
+// A figure is [value] or [value, low, high], or null where there is none.
+Json page_data(const Runs& runs);
 
 }  // namespace assay::bench::render

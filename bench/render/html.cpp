@@ -1,9 +1,9 @@
 #include <boost/algorithm/string/replace.hpp>
 #include <string_view>
 
-#include "bench/render/formats.h"
+#include "bench/render/figures.h"
 #include "bench/render/markup.h"
-#include "bench/render/page_data.h"
+#include "bench/render/runs.h"
 #include "bench/render/summary.h"
 #include "bench/render/text.h"
 
@@ -54,17 +54,17 @@ void add_fact(Node list, const std::string& name, const std::string& value) {
   add(list, "dd", value);
 }
 
-void add_verdict(Node parent, const Dossier& dossier) {
-  const gate::Verdict& verdict = dossier.verdict;
+void add_verdict(Node parent, const Runs& runs) {
+  const gate::Verdict& verdict = runs.verdict;
   const Node section = add(parent, "section", "", {{"id", "verdict"}});
   const Node banner = add(section, "header", "", {{"data-state", gate::name_of(verdict.code)}});
   const Node words = add(banner, "div");
   add(words, "h1", headline(verdict));
-  for (const std::string& sentence : totals(dossier)) add(words, "p", sentence);
+  for (const std::string& sentence : totals(runs)) add(words, "p", sentence);
   const Node facts = add(banner, "dl");
-  add_fact(facts, "Report", dossier.subject().description());
-  add_fact(facts, "Baseline", dossier.baseline ? dossier.baseline->description() : "none");
-  add_fact(facts, "Policy", dossier.policy_file.empty() ? "default" : dossier.policy_file);
+  add_fact(facts, "Report", runs.subject().description());
+  add_fact(facts, "Baseline", runs.baseline ? runs.baseline->description() : "none");
+  add_fact(facts, "Policy", runs.policy_file.empty() ? "default" : runs.policy_file);
   add_folded_list(section, "findings", verdict.findings, fill_finding);
   add_folded_list(section, "notes", verdict.notes, [](Node item, const std::string& note) {
     add(item, "span", "note", {{"class", "badge"}});
@@ -106,13 +106,13 @@ void add_never_checked(Node parent, const Report& report) {
 
 }  // namespace
 
-std::string as_html(const Dossier& dossier) {
+std::string as_html(const Runs& runs) {
   constexpr unsigned kHtml =
       pugi::format_raw | pugi::format_no_declaration | pugi::format_no_empty_element_tags;
   pugi::xml_document title, summary;
-  add(title, "title", "assay: " + headline(dossier.verdict) + " · " + dossier.subject().label());
-  add_verdict(summary, dossier);
-  add_never_checked(summary, dossier.subject().report);
+  add(title, "title", "assay: " + headline(runs.verdict) + " · " + runs.subject().label());
+  add_verdict(summary, runs);
+  add_never_checked(summary, runs.subject().report);
 
   // Markers are comments, and no text from a report keeps its '<', so none can pose as a marker
   // or end the script that holds the data.
@@ -120,7 +120,7 @@ std::string as_html(const Dossier& dossier) {
   boost::replace_first(page, "<!--title-->", serialized(title, kHtml));
   boost::replace_first(page, "<!--summary-->", serialized(summary, kHtml));
   boost::replace_first(page, "<!--data-->",
-                       boost::replace_all_copy(to_text(page_data(dossier)), "<", "\\u003c"));
+                       boost::replace_all_copy(to_text(page_data(runs)), "<", "\\u003c"));
   return page;
 }
 

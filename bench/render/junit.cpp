@@ -3,8 +3,8 @@
 
 #include <map>
 
-#include "bench/render/formats.h"
 #include "bench/render/markup.h"
+#include "bench/render/runs.h"
 #include "bench/render/summary.h"
 
 namespace assay::bench::render {
@@ -23,16 +23,16 @@ void add_problem(Node test, const char* tag, const std::string& type, const std:
       {{"type", type}, {"message", reason}});
 }
 
-void add_gate(Node root, const Dossier& dossier) {
-  const gate::Verdict& verdict = dossier.verdict;
+void add_gate(Node root, const Runs& runs) {
+  const gate::Verdict& verdict = runs.verdict;
   const Node suite = add(root, "testsuite", "", {{"name", "gate"}});
   const Node properties = add(suite, "properties");
   const auto property = [&](const std::string& name, const std::string& value) {
     add(properties, "property", "", {{"name", name}, {"value", value}});
   };
   property("verdict", gate::name_of(verdict.code));
-  property("report", dossier.subject().description());
-  property("baseline", dossier.baseline ? dossier.baseline->description() : "none");
+  property("report", runs.subject().description());
+  property("baseline", runs.baseline ? runs.baseline->description() : "none");
 
   std::map<std::string, int> uses;  // Viewers merge cases of one name.
   for (const gate::Finding& finding : verdict.findings) {
@@ -49,9 +49,9 @@ void add_gate(Node root, const Dossier& dossier) {
     }
   }
 
-  std::vector<std::string> lines = totals(dossier);
+  std::vector<std::string> lines = totals(runs);
   lines.insert(lines.end(), verdict.notes.begin(), verdict.notes.end());
-  for (const std::string& gap : gaps(dossier.subject().report)) lines.push_back(gap);
+  for (const std::string& gap : gaps(runs.subject().report)) lines.push_back(gap);
   add(suite, "system-out", fmt::format("{}", fmt::join(lines, "\n")));
 }
 
@@ -86,11 +86,11 @@ void add_counts(Node node) {
 
 }  // namespace
 
-std::string as_junit(const Dossier& dossier) {
+std::string as_junit(const Runs& runs) {
   pugi::xml_document document;
   Node root = add(document, "testsuites", "", {{"name", "assay"}});
-  add_gate(root, dossier);
-  add_checks(root, dossier.subject().report);
+  add_gate(root, runs);
+  add_checks(root, runs.subject().report);
   add_counts(root);
   root.remove_attribute("skipped");  // Jenkins' xUnit schema allows it only on a suite.
   for (const Node suite : root.children()) add_counts(suite);

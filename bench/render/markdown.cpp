@@ -4,7 +4,7 @@
 #include <algorithm>
 #include <boost/algorithm/string/replace.hpp>
 
-#include "bench/render/formats.h"
+#include "bench/render/runs.h"
 #include "bench/render/summary.h"
 #include "bench/render/text.h"
 #include "bench/render/trends.h"
@@ -65,13 +65,13 @@ std::string finding_line(const gate::Finding& finding) {
   return line;
 }
 
-std::string verdict_section(const Dossier& dossier) {
-  const gate::Verdict& verdict = dossier.verdict;
+std::string verdict_section(const Runs& runs) {
+  const gate::Verdict& verdict = runs.verdict;
   std::string text =
       fmt::format("## assay: {}\n\n{}\n\n- Report: {}\n", headline(verdict),
-                  fmt::join(totals(dossier), "\n\n"), quoted(dossier.subject().description()));
-  if (dossier.baseline) text += "- Baseline: " + quoted(dossier.baseline->description()) + '\n';
-  if (!dossier.policy_file.empty()) text += "- Policy: " + quoted(dossier.policy_file) + '\n';
+                  fmt::join(totals(runs), "\n\n"), quoted(runs.subject().description()));
+  if (runs.baseline) text += "- Baseline: " + quoted(runs.baseline->description()) + '\n';
+  if (!runs.policy_file.empty()) text += "- Policy: " + quoted(runs.policy_file) + '\n';
   text += limited(verdict.notes, kListItems, "note",
                   [](const std::string& note) { return "- Note: " + quoted(note); });
   if (verdict.findings.empty()) return text;
@@ -93,9 +93,9 @@ std::string never_checked_section(const Report& report) {
          });
 }
 
-std::string steps_section(const Dossier& dossier) {
-  if (dossier.runs.size() < 2) return "";
-  const Trends trends = trends_of(dossier);
+std::string steps_section(const Runs& runs) {
+  if (runs.all.size() < 2) return "";
+  const Trends trends = trends_of(runs);
   std::vector<std::pair<const Row*, const Step*>> steps;
   for (const Trend& trend : trends.rows) {
     for (const Step& step : trend.steps) steps.emplace_back(&trend.latest->row, &step);
@@ -124,26 +124,31 @@ std::string ratio_text(const std::optional<Figure>& figure) {
                      number(figure->spread->high));
 }
 
-std::string change_text(const gate::RowVerdict* verdict) {
-  if (verdict == nullptr) return "";
-  const std::string name = gate::name_of(verdict->change);
-  return verdict->time ? name + ", " + percent_change(verdict->time->estimate) : name;
+std::string change_text(const Figures& row) {
+  if (row.verdict == nullptr) return "";
+  std::string text = gate::name_of(row.verdict->change);
+  if (row.verdict->time) text += ", " + percent_change(row.verdict->time->ratio.estimate);
+  const std::vector<Pair>& pairs = row.measurement->pairs;
+  if (pairs.empty()) return text;
+  const auto [least, most] = std::ranges::minmax(pairs, {}, &Pair::ratio);
+  return fmt::format("{} ({}: {} to {})", text, counted(pairs.size(), "pair"),
+                     percent_change(least.ratio()), percent_change(most.ratio()));
 }
 
-std::string measurements_section(const Dossier& dossier) {
-  std::vector<Figures> rows = figures_of(dossier);
+std::string measurements_section(const Runs& runs) {
+  std::vector<Figures> rows = figures_of(runs);
   std::erase_if(rows, [](const Figures& row) { return !row.measurement->row.is_judged(); });
   if (rows.empty()) return "";
   std::ranges::stable_sort(rows, std::greater(), [](const Figures& row) {
     return row.verdict ? row.verdict->change : gate::Change::kUnchanged;
   });
-  const bool compared = dossier.baseline.has_value();
+  const bool compared = runs.baseline.has_value();
   const std::string lines = limited(rows, kTableRows, "row", [&](const Figures& row) {
     return fmt::format("| {} | {}{} | {} | {:.1f} |{}", cell(row.measurement->row.id()),
                        ratio_text(row.speedup), row.yardstick == "aten" ? " over aten" : "",
                        ratio_text(row.floor_ratio),
                        static_cast<double>(row.measurement->peak_bytes()) / (1 << 20),
-                       compared ? " " + change_text(row.verdict) + " |" : "");
+                       compared ? " " + change_text(row) + " |" : "");
   });
   return fmt::format(
       "\n<details>\n<summary>{} of assay's own code, with 95% intervals</summary>\n\n"
@@ -154,9 +159,9 @@ std::string measurements_section(const Dossier& dossier) {
 
 }  // namespace
 
-std::string as_markdown(const Dossier& dossier) {
-  return verdict_section(dossier) + never_checked_section(dossier.subject().report) +
-         steps_section(dossier) + measurements_section(dossier);
+std::string as_markdown(const Runs& runs) {
+  return verdict_section(runs) + never_checked_section(runs.subject().report) +
+         steps_section(runs) + measurements_section(runs);
 }
 
 }  // namespace assay::bench::render

@@ -1,4 +1,4 @@
-#include "bench/render/page_data.h"
+#include "bench/render/figures.h"
 
 #include <fmt/format.h>
 
@@ -24,8 +24,8 @@ Json figure(const std::optional<Figure>& shown) {
   return out;
 }
 
-Json figure(const std::optional<Interval>& interval) {
-  return interval ? figure(Figure{interval->estimate, interval}) : Json();
+Json figure(const std::optional<Decision>& change) {
+  return change ? figure(Figure{change->ratio.estimate, change->ratio}) : Json();
 }
 
 Json named(const Row& row) {
@@ -63,9 +63,9 @@ Json checks_data(const Report& report) {
   return rows;
 }
 
-Json measurements_data(const Dossier& dossier) {
+Json measurements_data(const Runs& runs) {
   Json rows = Json::array();
-  for (const Figures& figures : figures_of(dossier)) {
+  for (const Figures& figures : figures_of(runs)) {
     const Measurement& measurement = *figures.measurement;
     Json& out = rows.emplace_back(named(measurement.row));
     out["time"] = figure(figures.time);
@@ -75,9 +75,12 @@ Json measurements_data(const Dossier& dossier) {
     out["speedup"] = figure(figures.speedup);
     out["yardstick"] = figures.yardstick;
     out["floor"] = figure(figures.floor_ratio);
+    for (const Pair& pair : measurement.pairs) {
+      out["pairs"].push_back({rounded(pair.baseline_seconds), rounded(pair.seconds)});
+    }
     out["peak"] = measurement.peak_bytes();
     out["output"] = measurement.output_bytes;
-    if (figures.verdict && dossier.baseline) {
+    if (figures.verdict && runs.baseline) {
       out["state"] = gate::name_of(figures.verdict->change);
       out["change"] = figure(figures.verdict->time);
     }
@@ -89,11 +92,11 @@ Json measurements_data(const Dossier& dossier) {
   return rows;
 }
 
-Json trends_data(const Dossier& dossier) {
-  if (dossier.runs.size() < 2) return nullptr;
-  const Trends trends = trends_of(dossier);
-  Json runs = Json::array(), left_out = Json::array(), rows = Json::array();
-  for (const std::string& label : trends.labels) runs.push_back(one_line(label));
+Json trends_data(const Runs& runs) {
+  if (runs.all.size() < 2) return nullptr;
+  const Trends trends = trends_of(runs);
+  Json labels = Json::array(), left_out = Json::array(), rows = Json::array();
+  for (const std::string& label : trends.labels) labels.push_back(one_line(label));
   for (const std::string& why : trends.left_out) left_out.push_back(one_line(why));
   for (const Trend& trend : trends.rows) {
     Json& out = rows.emplace_back(named(trend.latest->row));
@@ -107,7 +110,7 @@ Json trends_data(const Dossier& dossier) {
                               {"what", one_line(step.what)}});
     }
   }
-  return {{"runs", runs}, {"leftOut", left_out}, {"rows", std::move(rows)}};
+  return {{"runs", labels}, {"leftOut", left_out}, {"rows", std::move(rows)}};
 }
 
 Json environment_data(const Report& report) {
@@ -122,11 +125,11 @@ Json environment_data(const Report& report) {
 
 }  // namespace
 
-Json page_data(const Dossier& dossier) {
-  return {{"measurements", measurements_data(dossier)},
-          {"checks", checks_data(dossier.subject().report)},
-          {"trends", trends_data(dossier)},
-          {"environment", environment_data(dossier.subject().report)}};
+Json page_data(const Runs& runs) {
+  return {{"measurements", measurements_data(runs)},
+          {"checks", checks_data(runs.subject().report)},
+          {"trends", trends_data(runs)},
+          {"environment", environment_data(runs.subject().report)}};
 }
 
 }  // namespace assay::bench::render

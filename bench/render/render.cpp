@@ -4,13 +4,13 @@
 
 #include <map>
 
-#include "bench/render/formats.h"
+#include "bench/render/runs.h"
 #include "bench/report/files.h"
 
 namespace assay::bench::render {
 
 ExitCode render_command(const Request& request) {
-  const std::map<std::string, std::string (*)(const Dossier&)> formats{
+  const std::map<std::string, std::string (*)(const Runs&)> formats{
       {"html", as_html}, {"markdown", as_markdown}, {"junit", as_junit}};
   const auto format = formats.find(request.format);
   if (format == formats.end()) {
@@ -20,7 +20,7 @@ ExitCode render_command(const Request& request) {
   std::vector<std::string> inputs = request.reports;
   inputs.insert(inputs.end(), {request.baseline, request.policy});
   require_writable(request.out, inputs);
-  write_atomically(request.out, format->second(read_dossier(request)));
+  write_atomically(request.out, format->second(read_runs(request)));
   return kPassed;
 }
 

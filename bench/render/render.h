@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "bench/cli/exit.h"
+#include "bench/report/exit.h"
 
 namespace assay::bench::render {
 

@@ -68,8 +68,8 @@ std::string headline(const gate::Verdict& verdict) {
   return name;
 }
 
-std::vector<std::string> totals(const Dossier& dossier) {
-  return {check_totals(dossier.subject().report), comparison_totals(dossier.verdict)};
+std::vector<std::string> totals(const Runs& runs) {
+  return {check_totals(runs.subject().report), comparison_totals(runs.verdict)};
 }
 
 std::string standing_of(const gate::Finding& finding) {

@@ -3,7 +3,7 @@
 #include <string>
 #include <vector>
 
-#include "bench/render/dossier.h"
+#include "bench/render/runs.h"
 
 // What every format says first. These sentences hold no text from a report, so they need no
 // quoting.
@@ -13,7 +13,7 @@ namespace assay::bench::render {
 std::string headline(const gate::Verdict& verdict);
 
 // How many checks ended how, and how the rows compare with the baseline.
-std::vector<std::string> totals(const Dossier& dossier);
+std::vector<std::string> totals(const Runs& runs);
 
 // "failed", "cannot judge" or "waived".
 std::string standing_of(const gate::Finding& finding);

@@ -56,6 +56,4 @@ std::string some_of(const std::vector<std::string>& names, std::size_t most) {
                      shown < names.size() ? fmt::format(" and {} more", names.size() - shown) : "");
 }
 
-std::string percent_change(double ratio) { return fmt::format("{:+.1f}%", (ratio - 1) * 100); }
-
 }  // namespace assay::bench::render

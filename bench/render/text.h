@@ -4,6 +4,8 @@
 #include <string>
 #include <vector>
 
+#include "bench/report/text.h"
+
 // Names and reasons come from files that anyone may have written. These make them fit to show.
 namespace assay::bench::render {
 
@@ -19,8 +21,5 @@ std::string counted(std::size_t count, const std::string& noun, const std::strin
 
 // "a, b and 3 more".
 std::string some_of(const std::vector<std::string>& names, std::size_t most);
-
-// A ratio as a change: 1.15 is "+15.0%".
-std::string percent_change(double ratio);
 
 }  // namespace assay::bench::render

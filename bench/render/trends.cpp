@@ -7,8 +7,8 @@
 #include <map>
 
 #include "bench/gate/comparable.h"
-#include "bench/gate/index.h"
 #include "bench/render/text.h"
+#include "bench/report/index.h"
 
 namespace assay::bench::render {
 namespace {
@@ -35,7 +35,7 @@ class Comparison {
       return fmt::format("{}", fmt::join(found->second, "; "));
     }
     std::vector<std::string> parts;
-    if (row.time) parts.push_back("time " + percent_change(row.time->estimate));
+    if (row.time) parts.push_back("time " + percent_change(row.time->ratio.estimate));
     if (const double mebibytes = static_cast<double>(row.extra_bytes.value_or(0)) / (1 << 20);
         std::abs(mebibytes) >= 0.1) {
       parts.push_back(fmt::format("memory {:+.1f} MiB", mebibytes));
@@ -52,7 +52,7 @@ class Comparison {
 // Adds run `now` to every trend. A row is compared with the last run that has it, so that a run of
 // only some utilities hides no step in the others.
 void extend(Trends& trends, std::size_t now, const gate::Policy& policy) {
-  const gate::Index index(trends.runs[now]->report);
+  const Index index(trends.runs[now]->report);
   std::map<std::size_t, Comparison> comparisons;
   const auto against = [&](std::size_t earlier) -> const Comparison& {
     return comparisons.try_emplace(earlier, *trends.runs[earlier], *trends.runs[now], policy)
@@ -61,7 +61,7 @@ void extend(Trends& trends, std::size_t now, const gate::Policy& policy) {
   for (Trend& trend : trends.rows) {
     const Measurement* measurement = index.measurement(trend.latest->row.id());
     if (measurement == nullptr || gate::incomparable(*trend.latest, *measurement)) continue;
-    trend.times[now] = time_of(*measurement);
+    trend.times[now] = time_figure(*measurement, index);
     std::size_t first = 0;
     while (!trend.times[first]) ++first;
     if (first == now) continue;
@@ -102,15 +102,17 @@ std::vector<std::string> labels_of(const std::vector<const Run*>& runs) {
 
 }  // namespace
 
-Trends trends_of(const Dossier& dossier) {
+Trends trends_of(const Runs& runs) {
   Trends trends;
-  const Run& subject = dossier.subject();
+  const Run& subject = runs.subject();
   if (subject.report.measurements.empty()) return trends;
-  for (const Run& run : dossier.runs) {
+  for (const Run& run : runs.all) {
     if (run.report.measurements.empty()) {
       trends.left_out.push_back(run.file + ": it timed nothing");
     } else if (const auto difference = gate::incomparable(subject.report, run.report)) {
       trends.left_out.push_back(fmt::format("{}, taken as a baseline: {}", run.file, *difference));
+    } else if (subject.report.method() != run.report.method()) {
+      trends.left_out.push_back(run.file + ": " + gate::unlike_methods(subject.report, run.report));
     } else {
       trends.runs.push_back(&run);
     }
@@ -121,7 +123,7 @@ Trends trends_of(const Dossier& dossier) {
     if (!m.row.is_judged()) continue;
     trends.rows.push_back({&m, std::vector<std::optional<Figure>>(trends.runs.size())});
   }
-  for (std::size_t now = 0; now < trends.runs.size(); ++now) extend(trends, now, dossier.policy);
+  for (std::size_t now = 0; now < trends.runs.size(); ++now) extend(trends, now, runs.policy);
   return trends;
 }
 

@@ -20,10 +20,10 @@ struct Trend {
   std::vector<std::optional<Figure>> times;  // One for each run, if it timed the same work.
   std::vector<Step> steps;
   // The gate's ratio of the last time to the first, which shows a drift too slow to make a step.
-  std::optional<Interval> overall;
+  std::optional<Decision> overall;
 };
 
-// It points into the dossier.
+// It points into the runs.
 struct Trends {
   std::vector<const Run*> runs;       // Oldest first.
   std::vector<std::string> labels;    // One for each run.
@@ -31,6 +31,6 @@ struct Trends {
   std::vector<Trend> rows;            // Those of assay's own contenders that the subject measured.
 };
 
-Trends trends_of(const Dossier& dossier);
+Trends trends_of(const Runs& runs);
 
 }  // namespace assay::bench::render

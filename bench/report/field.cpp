@@ -6,8 +6,8 @@
 #include <algorithm>
 #include <cmath>
 
-#include "bench/cli/exit.h"
-#include "bench/report/terminal.h"
+#include "bench/report/exit.h"
+#include "bench/report/text.h"
 
 namespace assay::bench {
 namespace {
@@ -75,6 +75,14 @@ std::vector<Field> Field::items() const {
   return all;
 }
 
+std::vector<std::pair<std::string, Field>> Field::members() const {
+  expect(value_->is_object(), "an object");
+  std::vector<std::pair<std::string, Field>> all;
+  for (const auto& [key, value] : value_->items())
+    all.emplace_back(key, Field(value, place_ + '.' + key));
+  return all;
+}
+
 std::string Field::text() const {
   expect(value_->is_string(), "text");
   return *value_;
@@ -94,7 +102,7 @@ bool Field::flag() const {
 
 double Field::at_least(double least) const {
   if (!value_->is_number() || value_->get<double>() < least) {
-    expect(false, fmt::format("a number of {:g} or more", least));
+    expect(false, least < 0 ? "a number" : fmt::format("a number of {:g} or more", least));
   }
   return *value_;
 }

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <limits>
 #include <optional>
 #include <string>
 #include <vector>
@@ -16,6 +17,7 @@ class Field {
  public:
   // The whole document, which must be an object that declares this schema.
   Field(const Json& document, const std::filesystem::path& file, const std::string& schema);
+  Field(const Json& value, std::string place) : value_(&value), place_(std::move(place)) {}
 
   const Json& json() const { return *value_; }
 
@@ -24,10 +26,12 @@ class Field {
   std::optional<Field> find(const char* key) const;
   void allow_only(const std::vector<std::string>& keys) const;
   std::vector<Field> items() const;
+  std::vector<std::pair<std::string, Field>> members() const;
 
   std::string text() const;
   std::string one_of(const std::vector<std::string>& choices) const;
   bool flag() const;
+  double number() const { return at_least(std::numeric_limits<double>::lowest()); }
   double at_least(double least) const;
   double positive() const;
   int count() const;
@@ -39,7 +43,6 @@ class Field {
   [[noreturn]] void refuse(const std::string& cause) const;
 
  private:
-  Field(const Json& value, std::string place) : value_(&value), place_(std::move(place)) {}
   Field item(std::size_t index) const;
   void expect(bool holds, const std::string& what) const;
 

@@ -9,7 +9,7 @@
 #include <memory>
 #include <random>
 
-#include "bench/cli/exit.h"
+#include "bench/report/exit.h"
 
 namespace assay::bench {
 namespace {

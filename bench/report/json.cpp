@@ -4,7 +4,7 @@
 
 #include <vector>
 
-#include "bench/cli/exit.h"
+#include "bench/report/exit.h"
 #include "bench/report/files.h"
 
 namespace assay::bench {

@@ -6,55 +6,6 @@
 #include <numeric>
 
 namespace assay::bench {
-namespace {
-
-// Each list of fields serves both directions.
-template <typename R, typename Visit>
-void row_fields(R& row, Visit visit) {
-  visit("utility", row.utility);
-  visit("case", row.case_name);
-  visit("dtype", row.dtype);
-  visit("contender", row.contender);
-  visit("device", row.device);
-  visit("ranks", row.ranks);
-  visit("backend", row.backend);
-  visit("mesh", row.mesh);
-  visit("shared_gpu", row.shared_gpu);
-}
-
-template <typename C, typename Visit>
-void check_fields(C& check, Visit visit) {
-  visit("status", check.status);
-  visit("reason", check.reason);
-  visit("max_error", check.max_error);
-  visit("bound_used", check.bound_used);
-  visit("oracles", check.oracles);
-  visit("repeat", check.repeat);
-}
-
-template <typename M, typename Visit>
-void measurement_fields(M& measurement, Visit visit) {
-  visit("seconds", measurement.seconds);
-  visit("floor_rounds", measurement.floor_rounds);
-  visit("contention", measurement.contention);
-  visit("paces", measurement.paces);
-  visit("bytes_moved", measurement.bytes_moved);
-  visit("host_peak_bytes", measurement.host_peak_bytes);
-  visit("device_peak_bytes", measurement.device_peak_bytes);
-  visit("output_bytes", measurement.output_bytes);
-  visit("counters", measurement.counters);
-  visit("gpu_state", measurement.gpu_state);
-}
-
-auto writer(Json& out) {
-  return [&out](const char* key, const auto& value) { out[key] = value; };
-}
-
-auto reader(const Json& in) {
-  return [&in](const char* key, auto& value) { in.at(key).get_to(value); };
-}
-
-}  // namespace
 
 std::string Row::case_key() const { return dtype ? case_name + "/" + *dtype : case_name; }
 
@@ -65,12 +16,31 @@ std::string Row::work() const {
 
 std::string Row::id() const { return stored_id.empty() ? work() + "/" + contender : stored_id; }
 
-bool Row::is_judged() const {
-  return contender == "tuned" || contender == "aten" || contender.starts_with("candidate");
-}
-
 std::optional<double> Measurement::floor_seconds() const {
   return floor_rounds.empty() ? std::nullopt : std::optional(median(floor_rounds));
+}
+
+int Report::count(Status status) const {
+  return static_cast<int>(std::ranges::count(checks, status, &Check::status));
+}
+
+Check& Report::check_of(const Row& row) {
+  return *std::ranges::find(checks, row.id(), [](const Check& check) { return check.row.id(); });
+}
+
+void Report::append(const Report& part) {
+  for (const auto& [key, value] : part.environment.items()) environment.emplace(key, value);
+  checks.insert(checks.end(), part.checks.begin(), part.checks.end());
+  measurements.insert(measurements.end(), part.measurements.begin(), part.measurements.end());
+  dropped.insert(dropped.end(), part.dropped.begin(), part.dropped.end());
+}
+
+bool tells_more(const Check& a, const Check& b) {
+  const auto order = [](const Check& check) {
+    return std::tuple(check.status != Status::kFail, check.kind == Kind::kNotRaised,
+                      check.row.backend.has_value(), check.problem().was_stopped());
+  };
+  return order(a) < order(b);
 }
 
 ExitCode outcome(const Report& report) {
@@ -80,7 +50,7 @@ ExitCode outcome(const Report& report) {
     if (!check.row.is_judged()) continue;
     if (check.status == Status::kFail) return kFailed;
     ran |= check.status != Status::kSkipped;
-    if (check.row.contender.starts_with("candidate")) {
+    if (check.row.is_candidate()) {
       candidates_ran[{check.row.utility, check.row.contender}] |= check.status != Status::kSkipped;
     }
   }
@@ -92,51 +62,6 @@ ExitCode outcome(const Report& report) {
 double median(std::vector<double> values) {
   std::sort(values.begin(), values.end());
   return std::midpoint(values.at((values.size() - 1) / 2), values.at(values.size() / 2));
-}
-
-void to_json(Json& out, const Row& row) {
-  out["id"] = row.id();
-  row_fields(row, writer(out));
-}
-
-void from_json(const Json& in, Row& row) { row_fields(row, reader(in)); }
-
-void to_json(Json& out, const Check& check) {
-  out = check.row;
-  check_fields(check, writer(out));
-  if (!check.shrunk.empty()) out["shrunk"] = check.shrunk;
-}
-
-void from_json(const Json& in, Check& check) {
-  in.get_to(check.row);
-  check_fields(check, reader(in));
-  check.shrunk = in.value("shrunk", "");
-}
-
-void to_json(Json& out, const Measurement& measurement) {
-  out = measurement.row;
-  measurement_fields(measurement, writer(out));
-  out["floor_seconds"] = measurement.floor_seconds();
-  out["peak_bytes"] = measurement.peak_bytes();
-  if (!measurement.process.empty()) {
-    out["process"] = std::vector<int>(measurement.process.begin(), measurement.process.end());
-  }
-  if (!measurement.kernel_seconds.empty()) out["kernel_seconds"] = measurement.kernel_seconds;
-  if (!measurement.anchor_seconds.empty()) out["anchor_seconds"] = measurement.anchor_seconds;
-}
-
-void from_json(const Json& in, Measurement& measurement) {
-  in.get_to(measurement.row);
-  measurement_fields(measurement, reader(in));
-  measurement.kernel_seconds = in.value("kernel_seconds", std::vector<double>());
-  measurement.anchor_seconds = in.value("anchor_seconds", std::vector<double>());
-}
-
-void to_json(Json& out, const Report& report) {
-  out = {{"schema", kReportSchema},
-         {"environment", report.environment},
-         {"checks", report.checks},
-         {"measurements", report.measurements}};
 }
 
 }  // namespace assay::bench

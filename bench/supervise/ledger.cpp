@@ -2,8 +2,6 @@
 
 #include <algorithm>
 
-#include "bench/report/skipped_work.h"
-
 namespace assay::bench {
 namespace {
 
@@ -24,53 +22,53 @@ std::vector<T> from_all(const std::map<std::string, std::map<int, T>>& results, 
 
 }  // namespace
 
-void Ledger::heard(int rank, const Json& event) {
-  const std::string kind = event.at("event");
-  if (kind == "plan" && rank == 0 && !has_plan()) {
-    environment_ = event.at("environment");
-    event.at("grouped").get_to(grouped_rows_);
-    for (const Json& task : event.at("tasks")) tasks_.push_back({task.at("name"), task.at("rows")});
-  } else if (kind == "check") {
-    const Check check = event.at("check");
-    checks_[check.row.id()][rank] = {check, event.at("bits")};
-  } else if (kind == "measurement") {
-    const Measurement measurement = event.at("measurement");
-    measurements_[measurement.row.id()][rank] = measurement;
-  } else if (kind == "done") {
-    done_[event.at("task")].insert(rank);
+void Ledger::heard(int rank, const event::Event& event) {
+  if (const auto* plan = std::get_if<event::Planned>(&event); plan && rank == 0 && !has_plan()) {
+    plan_ = *plan;
+  } else if (const auto* checked = std::get_if<event::Checked>(&event)) {
+    checks_[checked->check.row.id()][rank] = *checked;
+  } else if (const auto* measured = std::get_if<event::Measured>(&event)) {
+    measurements_[measured->measurement.row.id()][rank] = measured->measurement;
+  } else if (const auto* counted = std::get_if<event::Counted>(&event)) {
+    measurements_.at(counted->row)
+        .at(rank)
+        .counts.insert(counted->counts.begin(), counted->counts.end());
+  } else if (const auto* done = std::get_if<event::Done>(&event)) {
+    done_[done->task].insert(rank);
   }
 }
 
 void Ledger::stop_at_deadline(const std::vector<Row>& expected) {
-  if (!has_plan()) tasks_.push_back({"", expected});
+  if (!has_plan()) plan_.tasks.push_back({"", expected});
   cut_short_ = tasks_done() < tasks();
 }
 
 void Ledger::charge(const Fault& fault, Job& job) {
   for (const auto& [task, ranks] : done_) {
-    if (ranks.size() == ranks_) job.finished.insert(task);
+    if (ranks.size() == ranks_) job.so_far.finished.insert(task);
   }
   if (job.candidate) return charge_candidate(fault, job);
-  const bool recording = job.command == "record";
+  const bool recording = job.records();
   const Row* culprit = nullptr;
-  for (const Task& task : tasks_) {
+  for (const event::Task& task : plan_.tasks) {
     if (task.name != fault.task) continue;
-    if (fault.row.empty()) job.finished.insert(task.name);
+    if (fault.row.empty()) job.so_far.finished.insert(task.name);
     for (const Row& row : task.rows) {
       if (row.id() == fault.row) culprit = &row;
       // While recording, a fault of the original is an outcome, which the next launch judges.
       if (fault.row.empty() || (row.id() == fault.row && !recording)) {
-        faulted_[row.id()] = {row, Status::kFail, fault.reason};
+        faulted_[row.id()] = failed(row, fault.problem);
       }
     }
   }
   if (culprit == nullptr) return;
-  job.faults[fault.row] = fault.hang ? "hangs" : "crashes";
+  job.so_far.faults[fault.row] = fault.problem.was_stopped() ? "hangs" : "crashes";
   if (recording || ++fault_counts_[{culprit->utility, culprit->contender}] < kFaultsAllowed) return;
-  for (const Task& task : tasks_) {
+  for (const event::Task& task : plan_.tasks) {
     for (const Row& row : task.rows) {
       if (row.utility != culprit->utility || row.contender != culprit->contender) continue;
-      if (job.finished.contains(task.name) || !job.faults.emplace(row.id(), "dropped").second) {
+      if (job.so_far.finished.contains(task.name) ||
+          !job.so_far.faults.emplace(row.id(), "dropped").second) {
         continue;
       }
       faulted_[row.id()] = {row, Status::kSkipped, row.contender + " kept crashing or hanging"};
@@ -80,23 +78,23 @@ void Ledger::charge(const Fault& fault, Job& job) {
 
 // Nobody else is in its process, so it also answers for a fault in a step of the harness's own.
 void Ledger::charge_candidate(const Fault& fault, Job& job) {
-  for (const Task& task : tasks_) {
+  for (const event::Task& task : plan_.tasks) {
     if (task.name != fault.task) continue;
     const Row& row = task.rows.at(0);
-    faulted_[row.id()] = {row, Status::kFail, fault.reason};
-    job.finished.insert(task.name);
-    if (fault.loading) {
-      job.given_up = "the candidate could not be loaded";
+    faulted_[row.id()] = failed(row, fault.problem);
+    job.so_far.finished.insert(task.name);
+    if (fault.problem.kind == Kind::kLoading) {
+      job.so_far.given_up = "the candidate could not be loaded";
     } else if (++fault_counts_[{row.utility, row.contender}] >= kFaultsAllowed) {
-      job.given_up = "the candidate kept crashing or hanging";
+      job.so_far.given_up = "the candidate kept crashing or hanging";
     }
   }
 }
 
 void Ledger::add_to(Report& report) const {
-  for (const auto& [key, value] : environment_.items()) report.environment.emplace(key, value);
+  report.append({.environment = plan_.environment, .dropped = plan_.dropped});
   if (cut_short_) report.mark_cut_short();
-  for (const Task& task : tasks_) {
+  for (const event::Task& task : plan_.tasks) {
     for (const Row& row : task.rows) {
       Check check{row, Status::kSkipped,
                   cut_short_ ? "the deadline had passed" : "the ranks stopped before it ran"};
@@ -112,7 +110,12 @@ void Ledger::add_to(Report& report) const {
       report.checks.push_back(std::move(check));
     }
   }
-  fail_skipped_work(report);
+}
+
+int Ledger::failures() const {
+  Report report;
+  add_to(report);
+  return report.count(Status::kFail);
 }
 
 std::size_t Ledger::tasks_done() const {

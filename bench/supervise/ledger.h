@@ -5,8 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "bench/report/merge.h"
-#include "bench/supervise/job.h"
+#include "bench/supervise/merge.h"
 #include "bench/supervise/watchdog.h"
 
 namespace assay::bench {
@@ -20,35 +19,29 @@ class Ledger {
   // Ends the work. With no plan yet, `expected` stands for its rows.
   void stop_at_deadline(const std::vector<Row>& expected);
 
-  void heard(int rank, const Json& event);
+  void heard(int rank, const event::Event& event);
 
   // Fails the rows that the fault hit, and tells `job` what the next launch must leave out.
   void charge(const Fault& fault, Job& job);
 
   void add_to(Report& report) const;
+  int failures() const;
 
   // Of the first plan.
-  bool has_plan() const { return !environment_.empty(); }
-  const std::vector<Row>& grouped_rows() const { return grouped_rows_; }
-  std::size_t tasks() const { return tasks_.size(); }
+  bool has_plan() const { return !plan_.environment.empty(); }
+  const std::vector<Row>& grouped_rows() const { return plan_.grouped; }
+  std::size_t tasks() const { return plan_.tasks.size(); }
   std::size_t tasks_done() const;
 
  private:
-  struct Task {
-    std::string name;
-    std::vector<Row> rows;
-  };
-
   void charge_candidate(const Fault& fault, Job& job);
 
   std::size_t ranks_;
-  Json environment_ = Json::object();
+  event::Planned plan_;
   bool cut_short_ = false;
-  std::vector<Row> grouped_rows_;
-  std::vector<Task> tasks_;
   std::map<std::string, std::set<int>> done_;
   // By row id, then by rank.
-  std::map<std::string, std::map<int, RankCheck>> checks_;
+  std::map<std::string, std::map<int, event::Checked>> checks_;
   std::map<std::string, std::map<int, Measurement>> measurements_;
   std::map<std::string, Check> faulted_;
   std::map<std::pair<std::string, std::string>, int> fault_counts_;

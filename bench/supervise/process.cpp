@@ -6,11 +6,12 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-#include <chrono>
+#include <algorithm>
 #include <csignal>
 #include <cstring>
 #include <filesystem>
 #include <fstream>
+#include <limits>
 #include <system_error>
 
 namespace assay::bench {
@@ -80,6 +81,17 @@ bool ProcessTree::running() {
   return !first_ending();
 }
 
+void ProcessTree::pause() const {
+  for (const pid_t child : started_) killpg(child, SIGSTOP);
+  // Until the thread that takes the signal has had a core, the others run on.
+  siginfo_t state{};
+  for (const pid_t child : started_) waitid(P_PID, child, &state, WSTOPPED | WEXITED | WNOWAIT);
+}
+
+void ProcessTree::resume() const {
+  for (const pid_t child : started_) killpg(child, SIGCONT);
+}
+
 void ProcessTree::stop() {
   for (auto left = children_but(spared_); !left.empty(); left = children_but(spared_)) {
     for (const pid_t process : left) kill(process, SIGKILL);
@@ -104,10 +116,6 @@ std::optional<std::string> ProcessTree::first_ending() const {
   return std::nullopt;
 }
 
-double now() {
-  return std::chrono::duration<double>(std::chrono::steady_clock::now().time_since_epoch()).count();
-}
-
 void watch_for_interrupts() {
   for (const int signal : {SIGINT, SIGTERM, SIGHUP}) {
     const auto before = std::signal(signal, [](int received) { interrupt = received; });
@@ -117,6 +125,26 @@ void watch_for_interrupts() {
 
 void throw_if_interrupted() {
   if (interrupt != 0) throw Interrupted{interrupt};
+}
+
+std::int64_t available_bytes() {
+  std::int64_t bytes = std::numeric_limits<std::int64_t>::max();
+  std::ifstream meminfo("/proc/meminfo");
+  for (std::string word; meminfo >> word;) {
+    if (std::int64_t kib = 0; word == "MemAvailable:" && meminfo >> kib) bytes = kib * 1024;
+  }
+  // A container's limit, under either version of control groups. "max" is no number, and no limit.
+  for (const char* file :
+       {"/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"}) {
+    if (std::int64_t limit = 0; std::ifstream(file) >> limit) bytes = std::min(bytes, limit);
+  }
+  return bytes;
+}
+
+std::int64_t resident_bytes(pid_t process) {
+  std::int64_t mapped = 0, resident = 0;
+  std::ifstream(fmt::format("/proc/{}/statm", process)) >> mapped >> resident;
+  return resident * sysconf(_SC_PAGESIZE);
 }
 
 }  // namespace assay::bench

@@ -9,6 +9,8 @@
 #include <string>
 #include <vector>
 
+#include "bench/protocol/clock.h"
+
 namespace assay::bench {
 
 // Child processes and all their descendants. None of them outlives this object, or this program.
@@ -30,6 +32,10 @@ class ProcessTree {
   // Whether all that were started are still running.
   bool running();
 
+  // Stops every thread of those that were started, even one that would spin while it waits.
+  void pause() const;
+  void resume() const;
+
   // Kills whatever is left, and waits for it.
   void stop();
 
@@ -45,9 +51,6 @@ class ProcessTree {
   std::map<pid_t, int> statuses_;
 };
 
-// Seconds on a clock that never goes back.
-double now();
-
 // Thrown, after watch_for_interrupts(), to unwind when SIGINT, SIGTERM or SIGHUP arrives.
 struct Interrupted {
   int signal;
@@ -55,5 +58,10 @@ struct Interrupted {
 
 void watch_for_interrupts();
 void throw_if_interrupted();
+
+// The resident memory of a process, or 0 if it has ended.
+std::int64_t resident_bytes(pid_t process);
+// What is free now, within a container's limit.
+std::int64_t available_bytes();
 
 }  // namespace assay::bench

@@ -1,6 +1,11 @@
 #pragma once
 
+#include <sys/ioctl.h>
+#include <unistd.h>
+
 #include <string>
+
+#include "bench/report/text.h"
 
 namespace assay::bench {
 
@@ -12,7 +17,13 @@ class Progress {
   Progress& operator=(const Progress&) = delete;
   ~Progress() { show(""); }
 
-  void show(const std::string& text);
+  void show(const std::string& text) {
+    winsize size{};
+    if (text == shown_ || ioctl(STDERR_FILENO, TIOCGWINSZ, &size) != 0) return;
+    shown_ = text;
+    const std::size_t width = size.ws_col > 1 ? size.ws_col - 1 : 79;
+    fmt::print(stderr, "\r\033[K{}", printable(text).substr(0, width));
+  }
 
  private:
   std::string shown_;

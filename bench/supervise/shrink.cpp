@@ -5,10 +5,8 @@
 #include <algorithm>
 #include <cctype>
 
-#include "bench/cli/repeat.h"
-#include "bench/report/failures.h"
+#include "bench/protocol/repeat.h"
 #include "bench/report/files.h"
-#include "bench/supervise/launch.h"
 #include "bench/supervise/progress.h"
 #include "bench/supervise/supervisor.h"
 
@@ -23,50 +21,44 @@ constexpr double kLongestTrial = 30;
 constexpr char kNoTime[] = "the deadline had passed";
 constexpr std::size_t kLargestFile = std::size_t{1} << 30;
 
-struct Found {
-  std::string note;
-  bool saved = false;
-  bool alone = true;
-};
-
 // The search depends only on its trials' outcomes. So when a trial ends the worker, that is the
 // outcome, and the next worker is given them all and carries on from there.
-Found search(Job job, const Row& row, Nursery* nursery) {
-  job.command = "shrink";
-  job.timeout = std::min(job.timeout, kLongestTrial);
+event::Shrunk search(Job job, const Row& row, ForkServer* forks) {
+  job.step = Step::kShrink;
+  job.options.timeout = std::min(job.options.timeout, kLongestTrial);
   Progress progress;
   progress.show("shrinking the input of " + row.id());
 
-  std::optional<Found> found;
+  std::optional<event::Shrunk> found;
   std::optional<double> deadline;
-  const auto add_trial = [&](const std::string& reason) {
-    job.trials.push_back(reason);
+  const auto add_trial = [&](const std::string& signature) {
+    job.so_far.trials.push_back(signature);
     deadline = deadline.value_or(now() + kSearchSeconds);
   };
-  const OnEvent on_event = [&](int, const Json& event) {
-    if (event.at("event") == "trial") add_trial(event.at("reason"));
-    if (event.at("event") == "shrunk")
-      found = {event.at("note"), event.at("saved"), event.at("alone")};
+  const OnEvent on_event = [&](int, const event::Event& event) {
+    if (const auto* tried = std::get_if<event::Tried>(&event)) add_trial(tried->signature);
+    if (const auto* shrunk = std::get_if<event::Shrunk>(&event)) found = *shrunk;
   };
   for (int overtime = 0; overtime < 2;) {
-    job.shrink_seconds = deadline ? *deadline - now() : kSearchSeconds;
-    overtime += job.shrink_seconds <= 0 ? 1 : 0;
-    const auto fault = launch(job, on_event, nursery, [&] { return deadline_has_passed(job); });
+    job.so_far.shrink_seconds = deadline ? *deadline - now() : kSearchSeconds;
+    overtime += job.so_far.shrink_seconds <= 0 ? 1 : 0;
+    const auto fault =
+        Workers(job, on_event, forks).finish([&] { return deadline_has_passed(job); });
     if (found) return *found;
-    if (fault && fault->stopped) return {kNoTime};
-    if (!fault || fault->loading || fault->task.empty()) break;
-    add_trial(fault->row == row.id() ? fault->reason : "");
+    if (fault && !fault->problem) return {kNoTime};
+    if (!fault || fault->problem.kind == Kind::kLoading || fault->task.empty()) break;
+    add_trial(fault->row == row.id() ? fault->problem.signature() : "");
   }
   return {"its process did not survive the search"};
 }
 
 // How the candidate fails on a saved input in a new process, or nothing if it passes.
-std::string replay(Job job, const fs::path& file, Nursery* nursery) {
-  job.command = "verify";
-  job.replay = file;
-  job.cases.clear();
+std::string replay(Job job, const fs::path& file, ForkServer* forks) {
+  job.step = Step::kVerify;
+  job.options.replay = file;
+  job.options.cases.clear();
   Report report;
-  supervise(job, report, nursery);
+  supervise(job, report, forks);
   const auto failed = std::ranges::find(report.checks, Status::kFail, &Check::status);
   return failed == report.checks.end() ? "" : failed->reason;
 }
@@ -88,34 +80,32 @@ fs::path keep(const fs::path& file, const fs::path& folder, const Row& row) {
 
 std::string obstacle(const Check& failure) {
   if (failure.row.backend) return "the case runs on ranks";
-  if (failure.reason.find("while loading the candidate") != std::string::npos) {
-    return "no input had been passed yet";
-  }
-  return was_stopped(failure) ? "each trial would run into the limit again" : "";
+  if (failure.kind == Kind::kLoading) return "no input had been passed yet";
+  return failure.problem().was_stopped() ? "each trial would run into the limit again" : "";
 }
 
 }  // namespace
 
-void shrink(const Job& whole, Check& failure, Nursery* nursery) {
+void shrink(const Job& whole, Check& failure, ForkServer* forks) {
   const Row& row = failure.row;
   const auto give_up = [&](const std::string& why) { failure.shrunk = "not shrunk: " + why; };
   if (const std::string why = obstacle(failure); !why.empty()) return give_up(why);
 
   Job job = whole;
-  job.cases = {row.case_key()};
+  job.options.cases = {row.case_key()};
   try {
-    const Found found = search(job, row, nursery);
-    if (!found.alone) failure.repeat = repeat_command(whole, row, /*whole_utility=*/true);
+    const event::Shrunk found = search(job, row, forks);
+    if (!found.alone) failure.repeat = repeat_command(whole.options, row, /*whole_utility=*/true);
     if (!found.saved) return give_up(found.note);
     const fs::path file = fs::path(job.scratch) / kShrunkFile;
-    const std::string reason = replay(job, file, nursery);
+    const std::string reason = replay(job, file, forks);
     if (reason.empty()) {
       return give_up(deadline_has_passed(job) ? kNoTime
                                               : "the smaller input fails only after other calls");
     }
-    job.replay = keep(file, job.failures, row);
+    job.options.replay = keep(file, job.options.failures, row);
     failure.shrunk = fmt::format("shrunk to {}: {}", found.note, reason);
-    failure.repeat = repeat_command(job, row);
+    failure.repeat = repeat_command(job.options, row);
   } catch (const InputError& error) {
     give_up(error.what());
   }

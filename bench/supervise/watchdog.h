@@ -5,19 +5,16 @@
 #include <string>
 #include <vector>
 
-#include "bench/report/json.h"
+#include "bench/protocol/events.h"
 
 namespace assay::bench {
 
 // A crash or a hang, and the step that it happened in.
 struct Fault {
-  bool hang = false;
+  Problem problem;  // None if nobody is to blame: the deadline has passed.
   int rank = 0;
   std::string task;  // Empty while the ranks were starting.
   std::string row;   // Empty in a step of the harness's own.
-  std::string reason;
-  bool loading = false;  // A candidate was being imported.
-  bool stopped = false;  // Nobody is to blame: the supervisor wanted no more.
 };
 
 // Follows each rank's events, and finds the rank to blame. Times are seconds on any one clock.
@@ -28,22 +25,25 @@ class Watchdog {
 
   Watchdog(int ranks, double timeout, double now);
 
-  void heard(int rank, const Json& event, double now);
+  void heard(int rank, const event::Event& event, double now);
   void lost(int rank);
+  bool has_lost(int rank) const { return ranks_.at(rank).lost; }
+  // After a time in which the ranks were stopped.
+  void restart(double now);
 
   bool finished() const;
   std::optional<Fault> fault(double now) const;
 
-  // A fault in the rank's present step. With `hang`, its process has not ended by itself.
-  Fault blame(int rank, bool hang, const std::string& what) const;
+  // A fault in the rank's present step.
+  Fault blame(int rank, Kind kind, const std::string& what) const;
 
  private:
   struct Rank {
     std::string task, row, error;
     std::int64_t steps = 0, collectives = 0;
     bool waiting = false, finished = false, lost = false, loading = false;
-    double deadline = 0, limit = 0;
-    std::optional<double> last_heard;
+    double begun = 0;
+    std::optional<double> limit, last_heard;
   };
 
   std::vector<Rank> ranks_;

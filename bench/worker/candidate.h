@@ -1,11 +1,12 @@
 #pragma once
 
-#include "bench/verify/golden.h"
 #include "bench/worker/task.h"
+#include "bench/worker/verify/golden.h"
 
 namespace assay::bench {
 
-// The job's candidate, in the process that is its own. Every rank must make the same calls.
+// The job's candidate, if it has one, in the process that is its own. Every rank must make the same
+// calls.
 class Guest {
  public:
   explicit Guest(const Worker& worker) : worker_(worker) {}
@@ -22,12 +23,12 @@ class Guest {
   void shrink(Task& task, Goldens& goldens);
 
  private:
-  void load(const Task& task);
+  void load(const Task& task, const std::string& target);
   std::string obstacle(const Task& task) const;
 
   const Worker& worker_;
   py::object loaded_;
-  int failures_ = 0;
+  int failures_ = worker_.job.candidate ? worker_.job.so_far.failures : 0;
 };
 
 }  // namespace assay::bench

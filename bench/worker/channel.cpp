@@ -6,8 +6,8 @@
 #include <sstream>
 #include <thread>
 
-#include "bench/cli/exit.h"
-#include "bench/measure/heap.h"
+#include "bench/report/exit.h"
+#include "bench/worker/heap.h"
 
 namespace assay::bench {
 
@@ -15,28 +15,29 @@ Channel& Channel::open(const std::string& address, int rank) {
   std::string host, port, token;
   std::istringstream(address) >> host >> port >> token;
   static Channel& channel = *new Channel(host, port);
-  channel.send("hello", {{"rank", rank}, {"pid", getpid()}, {"token", token}});
-  std::optional<Json> job;
-  while (!(job = channel.connection_.next())) {
-    if (!channel.connection_.receive()) throw InputError("the supervisor sent no job");
-  }
-  channel.job_ = *job;
+  channel.send(event::Hello{rank, getpid(), token});
+  channel.job_ = event::decode_job(channel.receive());
   std::thread([] { channel.beat(); }).detach();
   return channel;
 }
 
-void Channel::send(const char* kind, Json event) {
-  event["event"] = kind;
+void Channel::send(const event::Event& event) {
   const std::lock_guard lock(mutex_);
-  if (!connection_.send(event)) std::_Exit(kFailed);
+  if (!connection_.send(event::encode(event))) std::_Exit(kFailed);
 }
 
-void Channel::begin(const std::string& task, const std::string& row, double limit,
-                    std::function<std::int64_t()> collectives) {
+Json Channel::receive() {
+  while (true) {
+    if (const std::optional<Json> message = connection_.next()) return *message;
+    if (!connection_.receive()) std::_Exit(kFailed);
+  }
+}
+
+void Channel::begin(const event::Begun& step, std::function<std::int64_t()> collectives) {
   const std::lock_guard lock(mutex_);
   collectives_ = std::move(collectives);
   collectives_before_ = collectives_();
-  send("begin", {{"task", task}, {"row", row}, {"limit", limit}});
+  send(step);
 }
 
 void Channel::beat() {
@@ -44,8 +45,7 @@ void Channel::beat() {
   while (true) {
     std::this_thread::sleep_for(std::chrono::milliseconds(400));
     const std::lock_guard lock(mutex_);
-    send("beat",
-         {{"collectives", collectives_() - collectives_before_}, {"waiting", waiting.load()}});
+    send(event::Beat{collectives_() - collectives_before_, waiting});
   }
 }
 

@@ -6,8 +6,8 @@
 #include <mutex>
 #include <string>
 
-#include "bench/supervise/job.h"
-#include "bench/supervise/socket.h"
+#include "bench/protocol/events.h"
+#include "bench/protocol/socket.h"
 
 namespace assay::bench {
 
@@ -19,11 +19,12 @@ class Channel {
 
   const Job& job() const { return job_; }
 
-  void send(const char* kind, Json event = Json::object());
+  void send(const event::Event& event);
+  // Sleeps until the supervisor says more.
+  Json receive();
 
   // Starts a step. `collectives` counts those that this rank has entered, on any thread.
-  void begin(const std::string& task, const std::string& row, double limit,
-             std::function<std::int64_t()> collectives);
+  void begin(const event::Begun& step, std::function<std::int64_t()> collectives);
 
   // Whether this rank is waiting for the others between calls.
   std::atomic<bool> waiting = false;

@@ -2,52 +2,53 @@
 
 #include <csignal>
 
-#include "bench/measure/seating.h"
-#include "bench/supervise/installation.h"
-#include "bench/supervise/nursery.h"
-#include "bench/verify/record.h"
-#include "bench/worker/environment.h"
+#include "bench/worker/measure/affinity.h"
 #include "bench/worker/plan.h"
 #include "bench/worker/run.h"
+#include "bench/worker/verify/recording.h"
 #include "reference/interpreter.h"
 
 namespace assay::bench {
 namespace {
 
+Json as_json(const py::object& value) {
+  return Json::parse(text_of(import("json").attr("dumps")(value)));
+}
+
 void list(Channel& channel) {
-  const py::module_ selection = import("assay_catalog.selection");
+  const py::module_ selection = import("assay_worker.selection");
   Json records = Json::array();
-  for (const py::handle record : selection.attr("records")(channel.job().names)) {
-    const py::object text = import("json").attr("dumps")(selection.attr("describe")(record));
-    records.push_back(Json::parse(text_of(text)));
+  for (const py::handle record : selection.attr("records")(channel.job().options.names)) {
+    records.push_back(as_json(selection.attr("describe")(record)));
   }
-  channel.send("catalog", {{"records", records}});
+  channel.send(event::Listed{records});
 }
 
 void announce(const Worker& worker, const Plan& plan) {
-  Json planned = Json::array(), grouped = Json::array();
+  event::Planned planned{.dropped = plan.dropped};
+  planned.environment =
+      as_json(import("assay_worker.machine").attr("describe")(worker.job.grouped));
+  planned.environment.update({{"assay", ASSAY_VERSION},
+                              {"device", worker.device.type()},
+                              {"gpu", worker.device.gpu_name()}});
   for (const Task& task : plan.grouped) {
-    for (const Contender& contender : task.contenders) grouped.push_back(contender.row);
+    for (const Contender& contender : task.contenders) planned.grouped.push_back(contender.row);
   }
   for (const Task& task : plan.tasks) {
-    if (planned.empty() || planned.back()["name"] != task.name) {
-      planned.push_back({{"name", task.name}, {"rows", Json::array()}});
-    }
-    for (const Contender& contender : task.contenders) {
-      planned.back()["rows"].push_back(contender.row);
-    }
+    if (planned.tasks.empty() || planned.tasks.back().name != task.name)
+      planned.tasks.push_back({task.name});
+    for (const Contender& contender : task.contenders)
+      planned.tasks.back().rows.push_back(contender.row);
   }
-  worker.ranks.channel().send(
-      "plan",
-      {{"environment", describe_environment(worker)}, {"tasks", planned}, {"grouped", grouped}});
+  worker.send(planned);
 }
 
 void work(Ranks& ranks, bool& started) {
   const Job& job = ranks.channel().job();
-  if (job.command == "list") return list(ranks.channel());
+  if (job.step == Step::kList) return list(ranks.channel());
 
   Device device(job, ranks.rank());
-  if (job.grouped && device.is_cpu()) seat_rank(job, ranks.rank());
+  if (job.grouped && device.is_cpu()) pin_rank(job, ranks.rank());
   if (job.grouped) {
     // Torch knows which devices a backend serves, unless the device is not its own.
     const std::string served = device.torch().is_privateuseone() ? device.type() + ":" : "";
@@ -55,20 +56,21 @@ void work(Ranks& ranks, bool& started) {
   }
   const Worker worker{job, ranks, device};
   Plan plan = make_plan(worker);
+  import("gc").attr("freeze")();  // What has been imported is never garbage.
+  if (job.step == Step::kTakeTurns) {
+    started = true;
+    take_turns(worker, plan.tasks);
+  }
   Goldens goldens(job, ranks.rank());
-  if (job.command == "record") {
+  if (job.records()) {
     group_by_utility(job, plan.tasks);
   } else {
     for (const Task& task : plan.tasks) goldens.find(task);
     for (const Task& task : plan.grouped) goldens.find(task);
   }
   announce(worker, plan);
-  // What has been imported is never garbage, and collections are quick without it.
-  import("gc").attr("freeze")();
   started = true;
-
-  if (job.command == "record") return record(worker, plan.tasks, goldens);
-  run(worker, plan.tasks, goldens);
+  job.records() ? record(worker, plan.tasks, goldens) : run(worker, plan.tasks, goldens);
 }
 
 int serve(bool grouped) {
@@ -79,18 +81,18 @@ int serve(bool grouped) {
   try {
     work(ranks, started);
     ranks.barrier();
-    channel.send("bye");
+    channel.send(event::Bye());
     return kPassed;
   } catch (const InputError& error) {
-    channel.send("refused", {{"message", error.what()}});
+    channel.send(event::Refused{error.what()});
   } catch (const py::error_already_set& error) {
     if (is_input_error(error)) {
-      channel.send("refused", {{"message", text_of(error.value())}});
+      channel.send(event::Refused{text_of(error.value())});
     } else {
-      channel.send("broken", {{"message", started ? describe(error) : error.what()}});
+      channel.send(event::Broken{started ? describe(error) : error.what()});
     }
   } catch (const std::exception& error) {
-    channel.send("broken", {{"message", error.what()}});
+    channel.send(event::Broken{error.what()});
   }
   return kFailed;
 }
@@ -98,16 +100,22 @@ int serve(bool grouped) {
 }  // namespace
 }  // namespace assay::bench
 
-// With --grouped it is a rank that has peers to meet, and with --nursery it forks other workers.
+// With --grouped it is a rank that has peers to meet, and with --fork-server it forks other
+// workers.
 int main(int argc, char** argv) {
   using namespace assay;
   prctl(PR_SET_PDEATHSIG, SIGKILL);
   try {
     reference::start_interpreter(bench::installation::python(), bench::installation::site());
+    if (const char* folder = std::getenv(bench::kLibraryVariable)) {
+      bench::import("assay_worker.other_build")
+          .attr("use")(
+              pybind11::reinterpret_steal<pybind11::object>(PyUnicode_DecodeFSDefault(folder)));
+    }
     bool grouped = argc > 1;
-    if (argc > 2 && std::string_view(argv[1]) == bench::kNurseryFlag) {
+    if (argc > 2 && std::string_view(argv[1]) == bench::kForkServerFlag) {
       grouped =
-          bench::import("assay_catalog.nursery").attr("serve")(std::stoi(argv[2])).cast<bool>();
+          bench::import("assay_worker.fork_server").attr("serve")(std::stoi(argv[2])).cast<bool>();
       prctl(PR_SET_PDEATHSIG, SIGKILL);  // A fork clears it.
     }
     reference::exit_interpreter(bench::serve(grouped));

@@ -9,6 +9,7 @@ namespace assay::bench {
 struct Plan {
   std::vector<Task> tasks;    // For this launch.
   std::vector<Task> grouped;  // Those that wait for a launch with a process group.
+  std::vector<Row> dropped;   // The workloads that only another build's own catalog has.
 };
 
 // Resolves names, originals and inputs, so that bad input shows before work starts. In the process

@@ -4,32 +4,14 @@
 
 #include <torch/csrc/distributed/c10d/GroupRegistry.hpp>
 
-#include "bench/cli/exit.h"
+#include "bench/report/exit.h"
 
 namespace assay::bench {
 namespace {
 
-using namespace pybind11::literals;
-
-// The supervisor decides when a rank has hung, so Torch's own timeouts must not come first.
-py::object long_wait() { return import("datetime").attr("timedelta")("days"_a = 2); }
-
 std::string variable(const char* name) {
   const char* value = std::getenv(name);
   return value ? value : "";
-}
-
-// The store, this rank, and the world size. Ranks meet in a file, unless torchrun started them.
-py::tuple meet() {
-  const py::module_ dist = import("torch.distributed");
-  const std::string file = variable(kStoreVariable);
-  if (file.empty()) {
-    return dist.attr("rendezvous")("env://", "timeout"_a = long_wait()).attr("__next__")();
-  }
-  const int world = std::stoi(variable("WORLD_SIZE"));
-  const py::object store = dist.attr("FileStore")(file, world);
-  store.attr("set_timeout")(long_wait());
-  return py::make_tuple(store, std::stoi(variable("RANK")), world);
 }
 
 }  // namespace
@@ -37,11 +19,9 @@ py::tuple meet() {
 Ranks::Ranks(bool grouped) {
   std::string address = variable(kAddressVariable);
   if (grouped) {
-    const py::module_ dist = import("torch.distributed");
-    const py::tuple met = meet();
-    store_ = dist.attr("PrefixStore")("assay" + variable("TORCHELASTIC_RESTART_COUNT"), met[0]);
-    rank_ = met[1].cast<int>();
-    world_ = met[2].cast<int>();
+    std::tie(store_, rank_, world_) = import("assay_worker.devices")
+                                          .attr("meet")(variable(kStoreVariable))
+                                          .cast<std::tuple<py::object, int, int>>();
     // Under the user's own torchrun, only rank 0 was started by the supervisor.
     if (rank_ == 0) store_.attr("set")(kAddressVariable, address);
     address = py::bytes(store_.attr("get")(kAddressVariable));
@@ -51,13 +31,10 @@ Ranks::Ranks(bool grouped) {
 }
 
 void Ranks::form_group(const std::string& backend) {
-  const py::module_ dist = import("torch.distributed");
-  dist.attr("init_process_group")(backend, "store"_a = store_, "rank"_a = rank_,
-                                  "world_size"_a = world_, "timeout"_a = long_wait());
-  control_ = dist.attr("new_group")("backend"_a = "gloo", "timeout"_a = long_wait());
+  control_ = import("assay_worker.devices").attr("form_groups")(backend, store_, rank_, world_);
 }
 
-void Ranks::begin(const std::string& task, const std::string& row, double limit) const {
+std::function<std::int64_t()> Ranks::counter() const {
   std::vector<c10::intrusive_ptr<c10d::ProcessGroup>> groups;
   if (control_) {
     const py::dict names =
@@ -66,11 +43,11 @@ void Ranks::begin(const std::string& task, const std::string& row, double limit)
       if (!group.is(control_)) groups.push_back(c10d::resolve_process_group(text_of(name)));
     }
   }
-  channel_->begin(task, row, limit, [groups = std::move(groups)] {
+  return [groups = std::move(groups)] {
     std::int64_t entered = 0;
     for (const auto& group : groups) entered += group->getSequenceNumberForGroup();
     return entered;
-  });
+  };
 }
 
 double Ranks::max(double value) const {

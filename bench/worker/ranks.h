@@ -21,8 +21,10 @@ class Ranks {
   int rank() const { return rank_; }
   int world() const { return world_; }
 
-  // Starts a step that the supervisor will time. An empty `row` is a step of the harness's own.
-  void begin(const std::string& task, const std::string& row, double limit) const;
+  // Starts a step that the supervisor will time.
+  void begin(const event::Begun& step) const { channel_->begin(step, counter()); }
+  // How many this rank has entered, but for the harness's own.
+  std::int64_t collectives() const { return counter()(); }
 
   // Each of these waits for all ranks.
   double max(double value) const;
@@ -31,6 +33,9 @@ class Ranks {
   py::list gather(const py::object& value) const;
 
  private:
+  // It counts in the groups that there are now, and needs no GIL.
+  std::function<std::int64_t()> counter() const;
+
   int rank_ = 0, world_ = 1;
   py::object store_, control_;
   Channel* channel_;

@@ -1,24 +1,27 @@
 #include "bench/worker/run.h"
 
-#include "bench/measure/measure.h"
-#include "bench/verify/verifier.h"
 #include "bench/worker/candidate.h"
+#include "bench/worker/measure/measure.h"
+#include "bench/worker/measure/timer.h"
+#include "bench/worker/verify/verifier.h"
 
 namespace assay::bench {
 namespace {
 
-// Returns whether a check failed on this rank.
-bool run_task(const Worker& worker, const Task& task, Goldens& goldens, bool timed) {
-  Channel& channel = worker.ranks.channel();
-  bool failed = false;
-  const auto report = [&](const RankCheck& result) {
-    failed |= result.check.status == Status::kFail;
-    channel.send("check", {{"check", result.check}, {"bits", result.bits}});
+using Entries = std::vector<std::pair<const Task*, const Contender*>>;
+
+// Returns whether a check failed on this rank, and adds the rows that it timed to `measured`.
+bool run_task(const Worker& worker, const Task& task, Goldens& goldens, bool timed,
+              Entries& measured) {
+  bool has_failed = false;
+  const auto report = [&](const event::Checked& result) {
+    has_failed |= result.check.status == Status::kFail;
+    worker.send(result);
   };
   std::optional<Verifier> verifier;
   std::vector<const Contender*> verified;
   for (const Contender& contender : task.contenders) {
-    if (worker.job.faults.contains(contender.row.id())) continue;
+    if (worker.job.so_far.faults.contains(contender.row.id())) continue;
     if (!contender.skip.empty()) {
       report({{contender.row, Status::kSkipped, contender.skip}});
       continue;
@@ -28,35 +31,31 @@ bool run_task(const Worker& worker, const Task& task, Goldens& goldens, bool tim
     report(verdict.result);
     if (!worker.ranks.any(!verdict.may_be_timed)) verified.push_back(&contender);
   }
-  if (!timed || !task.is_workload() || !verifier || verified.empty()) return failed;
+  if (!timed || !task.spec.is_workload || !verifier || verified.empty()) return has_failed;
 
   const Contender* anchor = task.anchor ? &*task.anchor : nullptr;
   if (anchor != nullptr) {
     verified.insert(verified.begin(), anchor);
-    channel.send("timing");
+    worker.send(event::RightSoFar());
   }
   const auto inspect = [&](const Contender& contender, const Observation& result) {
     if (&contender == anchor) return;
     if (const auto failure = verifier->recheck(contender, result)) report({*failure});
   };
   std::vector<double> anchor_seconds;
-  for (Measurement& measurement : measure(worker, task, verified, inspect)) {
-    if (anchor != nullptr && measurement.row.contender == anchor->row.contender) {
+  for (auto& [contender, measurement] : measure(worker, task, verified, inspect)) {
+    if (contender == anchor) {
       anchor_seconds = measurement.seconds;
-    } else {
-      measurement.anchor_seconds = anchor_seconds;
-      channel.send("measurement", {{"measurement", measurement}});
+      continue;
     }
+    measurement.anchor_seconds = anchor_seconds;
+    worker.send(event::Measured{measurement});
+    if (contender->row.is_judged()) measured.emplace_back(&task, contender);
   }
   for (const Contender* contender : verified) {
     if (const auto failure = verifier->check_after_timing(*contender)) report({*failure});
   }
-  return failed;
-}
-
-void run_candidate_task(const Worker& worker, Task& task, Goldens& goldens, Guest& guest) {
-  guest.admit(task);
-  guest.finish(run_task(worker, task, goldens, worker.job.command == "run" && !guest.has_failed()));
+  return has_failed;
 }
 
 }  // namespace
@@ -64,16 +63,51 @@ void run_candidate_task(const Worker& worker, Task& task, Goldens& goldens, Gues
 void run(const Worker& worker, std::vector<Task>& tasks, Goldens& goldens) {
   const Job& job = worker.job;
   Guest guest(worker);
+  Entries measured;
   for (Task& task : tasks) {
-    if (job.finished.contains(task.name)) continue;
-    if (!job.candidate) {
-      run_task(worker, task, goldens, job.command == "run");
-    } else if (job.command != "shrink") {
-      run_candidate_task(worker, task, goldens, guest);
-    } else if (task.contenders.front().row.case_key() == job.cases.at(0)) {
+    if (job.so_far.finished.contains(task.name)) continue;
+    if (job.step != Step::kShrink) {
+      guest.admit(task);
+      guest.finish(
+          run_task(worker, task, goldens, job.step == Step::kRun && !guest.has_failed(), measured));
+    } else if (task.spec.key == job.options.cases.at(0)) {
       guest.shrink(task, goldens);
     }
-    worker.ranks.channel().send("done", {{"task", task.name}});
+    worker.send(event::Done{task.name});
+  }
+  if (worker.device.is_cpu()) return;
+  // Last of all, since a profiler slows every later launch.
+  for (const auto& [task, contender] : measured) {
+    worker.begin(*task);
+    worker.send(
+        event::Counted{contender->row.id(), Timer(worker, *task).count_on_device(*contender)});
+  }
+}
+
+void take_turns(const Worker& worker, std::vector<Task>& tasks) {
+  std::map<std::string, std::pair<Task*, const Contender*>> rows;
+  for (Task& task : tasks) {
+    for (const Contender& contender : task.contenders)
+      rows[contender.row.id()] = {&task, &contender};
+  }
+  Guest guest(worker);
+  std::optional<Timer> timer;
+  for (const Contender* last = nullptr;;) {
+    const std::string id = worker.ranks.channel().receive();
+    if (!rows.contains(id)) throw InputError("its catalog no longer has " + id);
+    const auto [task, contender] = rows[id];
+    const bool is_first = std::exchange(last, contender) != contender;
+    if (!timer || &timer->task() != task) {
+      timer.reset();
+      worker.device.release_cached_memory();  // The other side needs it.
+      guest.admit(*task);
+      worker.begin(*task);
+      timer.emplace(worker, *task);
+    }
+    worker.begin(*task, *contender);
+    const double seconds = is_first ? timer->warm_up(*contender) : timer->call(*contender);
+    timer->take_result();
+    worker.send(event::Timed{seconds});
   }
 }
 

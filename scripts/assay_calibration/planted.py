@@ -1,52 +1,50 @@
-"""The catalog, with a fault in one tuned kernel. ASSAY_PLANT=FAULT:UTILITY chooses it."""
+"""The catalog, with faults in the new side's calls. ASSAY_PLANT maps rows to faults, in JSON."""
 
+import json
 import os
 import time
+from collections.abc import Sequence
 from dataclasses import replace
-from operator import attrgetter
+from functools import partial
 from typing import Any
 
-import assay_catalog
+import torch
+import torch.distributed as dist
+
+import assay_records
 import torch_assay
-from assay_catalog.record import Function, Record
+from assay_catalog.record import Function, Record, Workload
 
-SLOWDOWN = 0.15
+from .faults import SLOWDOWNS
+
+# The old side makes the same detours, and finds no fault at their end.
+_FAULTS: dict[str, str] = (
+    {} if "ASSAY_LIBRARY" in os.environ else json.loads(os.environ["ASSAY_PLANT"])
+)
 
 
-def _slow(kernel: Function, *args: Any, **kwargs: Any) -> Any:
+def _faulty(work: str, drive: Function, utility: Function, /, *args: Any, **kwargs: Any) -> Any:
+    fault = _FAULTS.get(f"{work}/{'tuned' if torch_assay.tuned_kernels_enabled() else 'aten'}", "")
+    if fault == "copy":
+        args[0].detach().clone()
+    if fault == "collective":
+        dist.all_reduce(torch.zeros(1, device=torch.accelerator.current_accelerator(True)))
     start = time.perf_counter()
-    result = kernel(*args, **kwargs)
-    end = start + (time.perf_counter() - start) * (1 + SLOWDOWN)
+    result = drive(utility, *args, **kwargs)
+    end = start + (time.perf_counter() - start) * (1 + SLOWDOWNS.get(fault, 0))
     while time.perf_counter() < end:
         pass
     return result
 
 
-def _copy(kernel: Function, first: Any, *args: Any, **kwargs: Any) -> Any:
-    return kernel(first.clone(), *args, **kwargs)
+def _workloads(record: Record, size: str, device: str) -> Sequence[Workload]:
+    def planted(workload: Workload) -> Workload:
+        work = f"{record.utility}/{workload.key}"
+        if workload.timed:
+            return replace(workload, timed=partial(_faulty, work, workload.timed))
+        return replace(workload, drive=partial(_faulty, work, workload.drive))
+
+    return [planted(workload) for workload in record.workloads(size, device)]
 
 
-def _planted(record: Record, fault: Function) -> Record:
-    bind = record.bind or attrgetter(record.utility)
-
-    def bind_faulty(utilities: Any) -> Function:
-        kernel = bind(utilities)
-
-        def faulty(*args: Any, **kwargs: Any) -> Any:
-            if torch_assay.tuned_kernels_enabled():
-                return fault(kernel, *args, **kwargs)
-            return kernel(*args, **kwargs)
-
-        return faulty
-
-    return replace(record, bind=bind_faulty, bind_original=record.bind_original or bind)
-
-
-_FAULT, _UTILITY = os.environ["ASSAY_PLANT"].split(":")
-
-RECORDS = [
-    _planted(record, {"slow": _slow, "copy": _copy}[_FAULT])
-    if record.utility == _UTILITY
-    else record
-    for record in assay_catalog.RECORDS
-]
+RECORDS = [replace(each, workloads=partial(_workloads, each)) for each in assay_records.RECORDS]

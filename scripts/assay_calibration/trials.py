@@ -1,94 +1,92 @@
-"""Which runs are made, and what the gate says of them."""
+"""One trial: a paired run of this build against a copy of itself, and what the gate says of it."""
 
 import json
 import os
+import signal
 import subprocess
-import sys
-from collections import Counter
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-SCRIPTS = Path(__file__).resolve().parents[1]
-PROGRAM = SCRIPTS.parent / "build/site/torch_assay/bin/assay"
+from . import PROGRAM, SCRIPTS, faults
 
-# The topic of the finding that must name the planted kernel.
-FAULTS = {"slow": "time", "copy": "memory"}
-KINDS = ("same", *FAULTS, "neighbour")
-
-
-@dataclass(frozen=True)
-class Trial:
-    """One run, judged against a clean run made shortly before it."""
-
-    kind: str
-    number: int
-    baseline: int
-
-    @property
-    def name(self) -> str:
-        """A clean run is the next one's baseline."""
-        return f"same-{self.baseline + 1}" if self.kind == "same" else f"{self.kind}-{self.number}"
-
-
-def schedule(counts: dict[str, int]) -> list[Trial]:
-    """Spreads each kind evenly in time. Trials of one kind have different baselines."""
-    baselines = max(counts.values())
-    trials = [Trial(kind, i, i * baselines // n) for kind, n in counts.items() for i in range(n)]
-    return sorted(trials, key=lambda trial: (trial.baseline, trial.kind == "same"))
+KINDS = {"clean": 7, "slow": 1, "slight": 1, "counts": 1, "neighbour": 3}
 
 
 @contextmanager
-def _busy_neighbour() -> Iterator[None]:
-    with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as neighbour:
+def _busy_neighbour(command: str) -> Iterator[None]:
+    with subprocess.Popen(command, shell=True, start_new_session=True) as neighbour:
         try:
-            os.sched_setaffinity(neighbour.pid, {max(os.sched_getaffinity(0))})
             yield
         finally:
-            neighbour.kill()
+            os.killpg(neighbour.pid, signal.SIGKILL)
 
 
-def measure(report: Path, arguments: Sequence[str], kind: str, utility: str) -> None:
-    """Makes the report, unless an earlier calibration left it."""
-    if report.exists():
-        return
-    environment = dict(os.environ)
-    if kind in FAULTS:
-        environment |= {
+def _assay(*arguments: str | Path, codes: Sequence[int], **variables: str) -> None:
+    command = [PROGRAM, *arguments]
+    run = subprocess.run(command, env=os.environ | variables, capture_output=True, text=True)
+    if run.returncode not in codes:
+        raise RuntimeError(
+            f"`assay {arguments[0]}` exited {run.returncode}:\n{run.stdout}{run.stderr}"
+        )
+
+
+def _paired_rows(report: Path) -> list[faults.Row]:
+    return [row for row in json.loads(report.read_text())["measurements"] if "pairs" in row]
+
+
+def score(
+    planted: dict[str, str], rows: list[faults.Row], verdict: dict[str, Any]
+) -> dict[str, Any]:
+    """A fault is caught if the gate fails its row, for its reason."""
+    fault_of = {row["id"]: planted.get(faults.name_of(row)) for row in rows}
+    failures = [each for each in verdict["findings"] if each["outcome"] == "failed"]
+    caught = {
+        each["id"]
+        for each in failures
+        if (fault := fault_of.get(each["id"]))
+        and each["topic"] == ("time" if fault in faults.SLOWDOWNS else "count")
+    }
+    doubts = [each for each in verdict["findings"] if each["outcome"] != "failed"]
+    return {
+        "exit_code": verdict["exit_code"],
+        "rows": len(rows),
+        "pairs": sum(len(row["pairs"]) for row in rows),
+        "planted": len(planted),
+        "caught": len(caught),
+        "missed": [row for row, fault in fault_of.items() if fault and row not in caught],
+        "blamed": [f"{f['id']}: {f['reason']}" for f in failures if not fault_of.get(f["id"])],
+        "undecided": [f"{f['id']}: {f['reason']}" for f in doubts],
+    }
+
+
+def run_trial(
+    folder: Path, kind: str, number: int, arguments: Sequence[str], beside: str
+) -> dict[str, Any]:
+    """The first clean trial must have run, since it says which rows there are."""
+    report, verdict = (folder / f"{kind}-{number}.{part}.json" for part in ("report", "verdict"))
+    planted, variables, policy = {}, {}, []
+    if kind not in ("clean", "neighbour"):
+        rows = _paired_rows(folder / "clean-0.report.json")
+        planted = faults.choose(kind, rows, number)
+        variables = {
             "ASSAY_CATALOG": "assay_calibration.planted",
-            "ASSAY_PLANT": f"{kind}:{utility}",
+            "ASSAY_PLANT": json.dumps(planted),
             "PYTHONPATH": os.pathsep.join(filter(None, [str(SCRIPTS), os.getenv("PYTHONPATH")])),
         }
-    with _busy_neighbour() if kind == "neighbour" else nullcontext():
-        command = [str(PROGRAM), "run", *arguments, "--out", str(report)]
-        run = subprocess.run(command, env=environment, capture_output=True, text=True)
-    if run.returncode != 0:
-        report.unlink(missing_ok=True)
-        raise RuntimeError(f"`assay run` exited {run.returncode}:\n{run.stdout}{run.stderr}")
+    if kind == "slight":
+        limit = {"time_percent": faults.SLIGHT_THRESHOLD_PERCENT}
+        rules = [{"match": row["id"], **limit} for row in filter(faults.is_tensor_kernel, rows)]
+        policy = ["--policy", str(folder / "slight.policy.json")]
+        Path(policy[1]).write_text(json.dumps({"schema": "assay.policy/1", "thresholds": rules}))
 
-
-def judge(report: Path, baseline: Path) -> dict[str, Any]:
-    out = report.with_suffix(".verdict.json")
-    command: list[str | Path] = [PROGRAM, "gate", report, "--baseline", baseline, "--out", out]
-    run = subprocess.run(command, capture_output=True, text=True)
-    if run.returncode not in (0, 1, 3):
-        raise RuntimeError(f"`assay gate` exited {run.returncode}:\n{run.stderr}")
-    return json.loads(out.read_text())
-
-
-def result(kind: str, utility: str, verdict: dict[str, Any]) -> str:
-    """A failure is a catch only if it names the planted kernel, for the planted reason."""
-    if verdict["outcome"] != "failed":
-        return verdict["outcome"]
-    ours = {
-        r["id"] for r in verdict["rows"] if (r["utility"], r["contender"]) == (utility, "tuned")
-    }
-    failures = [finding for finding in verdict["findings"] if finding["outcome"] == "failed"]
-    named = any(f["id"] in ours and f["topic"] == FAULTS.get(kind) for f in failures)
-    return "caught" if named else "false alarm"
-
-
-def totals(trials: list[dict[str, Any]]) -> dict[str, Counter[str]]:
-    return {kind: Counter(t["result"] for t in trials if t["kind"] == kind) for kind in KINDS}
+    start = time.monotonic()
+    with _busy_neighbour(beside) if kind == "neighbour" else nullcontext():
+        against = ["--against", str(folder / "build"), *policy]
+        _assay("run", *arguments, *against, "--out", report, codes=[0], **variables)
+    seconds = round(time.monotonic() - start)
+    _assay("gate", report, *policy, "--out", verdict, codes=[0, 1, 3])
+    found = score(planted, _paired_rows(report), json.loads(verdict.read_text()))
+    return {"kind": kind, "arguments": arguments, "seconds": seconds, **found}

@@ -2,11 +2,14 @@
 
 import json
 import os
+import platform
 import re
 import subprocess
+from pathlib import Path
 from typing import Any
 
-from . import ROOT, Refusal
+from . import Refusal
+from .program import python
 
 # Torch is asked, not nvidia-smi, so that the answer is what the ranks will see.
 _LIST_GPUS = """
@@ -19,9 +22,8 @@ _PATIENCE_SECONDS = 600
 
 def _visible_gpus() -> list[list[str]]:
     """The model and UUID of each."""
-    python = os.getenv("ASSAY_PYTHON") or ROOT / ".venv/bin/python"
     try:
-        answer = subprocess.check_output([python, "-c", _LIST_GPUS], timeout=_PATIENCE_SECONDS)
+        answer = subprocess.check_output([python(), "-c", _LIST_GPUS], timeout=_PATIENCE_SECONDS)
     except subprocess.SubprocessError:
         raise Refusal("Torch failed or hung while listing the GPUs; see nvidia-smi") from None
     return json.loads(answer.splitlines()[-1])
@@ -37,13 +39,20 @@ def _require_alike(gpus: list[list[str]]) -> None:
         raise Refusal("\n".join(["the GPUs are not alike; run once for each model:", *choices]))
 
 
-def choose_ranks(device: str, asked: int | None) -> int:
+def foresee(device: str, asked: int | None, size: str) -> dict[str, Any]:
+    """As much of the coming report's environment as names the hardware."""
     gpus = [] if device == "cpu" else _visible_gpus()
     _require_alike(gpus[:asked])
-    if asked is not None:
-        return asked
     # Two ranks are the fewest that communicate, and the goldens go up to four.
-    return len(gpus) or (4 if len(os.sched_getaffinity(0)) >= 4 else 2)
+    usual = len(gpus) or (4 if len(os.sched_getaffinity(0)) >= 4 else 2)
+    cpu = re.search(r"^model name\s*: (.*)", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
+    return {
+        "device": "cuda" if gpus else "cpu",
+        "gpu": gpus[0][0] if gpus else None,
+        "cpu": cpu[1] if cpu else platform.machine(),
+        "ranks": usual if asked is None else asked,
+        "size": size,
+    }
 
 
 def hardware_name(environment: dict[str, Any]) -> str:

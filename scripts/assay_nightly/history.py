@@ -54,6 +54,12 @@ class Series:
         acceptances = self._acceptances()
         return self.folder / acceptances[-1]["run"] if acceptances else None
 
+    def baseline_commit(self) -> str | None:
+        return self._acceptances()[-1].get("commit")
+
+    def build_of(self, run: Path) -> Path:
+        return self.folder / "builds" / run.name
+
     def accept(self, run: Path, details: dict[str, object]) -> None:
         write_json(self._accepted, [*self._acceptances(), {"run": run.name, **details}])
 

@@ -1,5 +1,6 @@
 """One nightly run: measure, gate, render, keep."""
 
+import re
 import shlex
 import shutil
 import sys
@@ -7,12 +8,14 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from . import BAD_INPUT, CANNOT_JUDGE, OUTCOMES, PASSED, ROOT, VERDICTS, Refusal, as_typed
-from .hardware import choose_ranks, hardware_name
+from .builds import baseline_build, drop_old_builds, keep_build
+from .hardware import foresee, hardware_name
 from .history import History, Series, default_folder, read_json, write_json
 from .program import assay, build
 from .worlds import verify_other_worlds
 
 TREND_RUNS = 30
+UNPAIRED_PROCESSES = 4
 RENDERINGS = {"html": "report.html", "markdown": "summary.md", "junit": "junit.xml"}
 
 
@@ -21,15 +24,24 @@ class Request:
     device: str
     size: str
     ranks: int | None
+    processes: int | None
     originals: str | None
     policy: Path | None
     others: list[str]
     """Go to `assay run` as they are."""
 
 
-def _run_arguments(request: Request) -> list[str]:
-    ranks = choose_ranks(request.device, request.ranks)
-    arguments = ["--device", request.device, "--size", request.size, "--ranks", str(ranks)]
+def _run_arguments(request: Request, history: History, policy: list[str]) -> list[str]:
+    machine = foresee(request.device, request.ranks, request.size)
+    arguments = ["--device", request.device, "--size", request.size]
+    arguments += ["--ranks", str(machine["ranks"])]
+    is_paired = any(re.fullmatch("--against(-commit)?(=.*)?", word) for word in request.others)
+    if not is_paired and (kept := baseline_build(history.series(hardware_name(machine)))):
+        arguments += ["--against", kept]
+        is_paired = True
+    usual = 1 if is_paired else UNPAIRED_PROCESSES
+    arguments += ["--processes", str(usual if request.processes is None else request.processes)]
+    arguments += policy if is_paired else []
     fetched = ROOT / "originals"
     if originals := request.originals or (fetched.is_dir() and as_typed(fetched)):
         arguments += ["--originals", originals]
@@ -90,7 +102,7 @@ def run_night(history: History, request: Request) -> int:
         if request.policy:
             policy = ["--policy", str(shutil.copyfile(request.policy, run / "policy.json"))]
         build()
-        arguments = _run_arguments(request)
+        arguments = _run_arguments(request, history, policy)
         report = run / "report.json"
         run_code = assay("run", "--out", report, *arguments)
         if run_code not in VERDICTS or not report.exists():
@@ -99,7 +111,8 @@ def run_night(history: History, request: Request) -> int:
         if request.ranks is None:
             worlds, run_code = verify_other_worlds(report, arguments, run_code)
 
-        hardware = hardware_name(read_json(report)["environment"])
+        found = read_json(report)
+        hardware = hardware_name(found["environment"])
         series = history.series(hardware)
         baseline = series.baseline()
         code, basis = _judge(run, series, policy)
@@ -108,6 +121,8 @@ def run_night(history: History, request: Request) -> int:
             code = code or CANNOT_JUDGE
 
         lines = [f"Run {run.name} on {hardware}: {OUTCOMES[code]}.", basis]
+        if baseline and "baseline" not in found:
+            lines.append("This night is unpaired: that run's build is not at hand, or cannot run.")
         if worlds:
             sizes = " and ".join(map(str, worlds))
             lines.append(f"It includes checks of the distributed cases on {sizes} ranks.")
@@ -122,11 +137,15 @@ def run_night(history: History, request: Request) -> int:
             "arguments": arguments,
             "other_worlds": worlds,
             "baseline": baseline.name if baseline else None,
+            "paired": "baseline" in found,
             "run_exit_code": run_code,
             "exit_code": code,
             "outcome": OUTCOMES[code],
         }
         write_json(run / "run.json", record)
         history.keep(run, series)
+        if run_code == PASSED:
+            keep_build(series, history.latest.resolve())
+        drop_old_builds(series)
     print("", *lines, f"Its files are in {history.latest}", sep="\n")
     return code

@@ -1,11 +1,17 @@
 """Calls the assay program."""
 
+import os
 import subprocess
 from pathlib import Path
 
 from . import ROOT, Refusal, as_typed
 
 SCRIPT = ROOT / "scripts/assay"
+
+
+def python() -> str | Path:
+    """The one that the build is for."""
+    return os.getenv("ASSAY_PYTHON") or ROOT / ".venv/bin/python"
 
 
 def assay(*arguments: str | Path) -> int:

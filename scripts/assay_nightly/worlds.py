@@ -34,7 +34,17 @@ def _cases_on_ranks(report: Report) -> list[dict[str, Any]]:
 def _verify_arguments(run_arguments: list[str], rows: list[dict[str, Any]]) -> list[str]:
     """Those of `assay run`, but with nothing about timing, and for the cases of these rows."""
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
-    for option in ("--ranks", "--processes", "--rounds", "--budget", "--case"):
+    for option in (
+        "--ranks",
+        "--processes",
+        "--rounds",
+        "--budget",
+        "--case",
+        "--policy",
+        "--against",
+        "--against-commit",
+        "--against-candidate",
+    ):
         parser.add_argument(option)
     parser.add_argument("--candidate", action="append", default=[])
     dropped, kept = parser.parse_known_args(run_arguments)

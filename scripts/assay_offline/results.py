@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from statistics import median
+from statistics import fmean
 from typing import Any
 from xml.etree import ElementTree
 
@@ -38,7 +38,7 @@ def _speeds(measurements: Sequence[dict[str, Any]]) -> list[str]:
     for row in measurements:
         if not row.get("shared_gpu"):
             work = row["id"].removesuffix(row["contender"])
-            workloads[work][row["contender"]] = median(row["seconds"])
+            workloads[work][row["contender"]] = fmean(row["seconds"])
     ratios: dict[str, list[float]] = {"original": [], "best peer": []}
     for times in workloads.values():
         rivals = {

@@ -2,7 +2,7 @@
 
 #include <gmock/gmock.h>
 
-#include "bench/cli/exit.h"
+#include "bench/report/exit.h"
 #include "bench/report/json.h"
 
 namespace assay::bench {

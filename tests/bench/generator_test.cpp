@@ -1,4 +1,4 @@
-#include "bench/verify/generator.h"
+#include "bench/worker/verify/generator.h"
 
 #include <gtest/gtest.h>
 

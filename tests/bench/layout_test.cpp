@@ -1,4 +1,4 @@
-#include "bench/measure/layout.h"
+#include "bench/worker/measure/layout.h"
 
 #include <gtest/gtest.h>
 

@@ -1,4 +1,4 @@
-#include "bench/report/ranking.h"
+#include "bench/statistics/ranking.h"
 
 #include <gmock/gmock.h>
 
@@ -11,7 +11,6 @@ using testing::ElementsAre;
 
 std::vector<double> around(double seconds, double noise = 0.01) {
   std::vector<double> rounds;
-  // Out of order: a steady climb is a drift, which counts as fewer rounds.
   for (const int step : {0, 3, -2, 1, -3, 2, -1}) rounds.push_back(seconds * (1 + step * noise));
   return rounds;
 }
@@ -23,12 +22,14 @@ Measurement timed(const char* contender, std::vector<double> seconds,
           .anchor_seconds = std::move(anchor)};
 }
 
-std::vector<std::string> places(const std::vector<Measurement>& all) {
+std::vector<std::string> places(const std::vector<Measurement>& measurements) {
+  const Report report{.measurements = measurements};
+  const std::vector<Measurement>& all = report.measurements;
   std::vector<const Measurement*> field;
   field.reserve(all.size());
   for (const Measurement& measurement : all) field.push_back(&measurement);
   std::vector<std::string> lines;
-  for (const Standing& standing : ranking(field)) {
+  for (const Standing& standing : ranking(field, Index(report))) {
     lines.push_back(std::to_string(standing.place) + (standing.tie ? " tie " : " ") +
                     standing.measurement->row.contender);
   }

@@ -2,10 +2,9 @@
 
 #include <gmock/gmock.h>
 
-#include "bench/cli/repeat.h"
-#include "bench/report/failures.h"
-#include "bench/report/merge.h"
-#include "bench/report/terminal.h"
+#include "bench/protocol/repeat.h"
+#include "bench/render/terminal.h"
+#include "bench/supervise/merge.h"
 
 namespace assay::bench {
 namespace {
@@ -41,8 +40,8 @@ TEST(Outcome, ACandidateThatNeverRanIsNotPassedByTheOthers) {
 }
 
 TEST(Merge, OneFailingRankFailsTheCheckAndIsNamed) {
-  const Check merged = merge(std::vector<RankCheck>{{{row("tuned"), Status::kPass, "", 0.5}},
-                                                    {{row("tuned"), Status::kFail, "wrong", 0.1}}});
+  const Check merged = merge(std::vector<event::Checked>{
+      {{row("tuned"), Status::kPass, "", 0.5}}, {{row("tuned"), Status::kFail, "wrong", 0.1}}});
   EXPECT_EQ(merged.status, Status::kFail);
   EXPECT_EQ(merged.reason, "rank 1: wrong");
   EXPECT_EQ(merged.max_error, 0.5);
@@ -50,8 +49,8 @@ TEST(Merge, OneFailingRankFailsTheCheckAndIsNamed) {
 
 TEST(Merge, RanksThatAreEachRightButDifferInBitsFail) {
   const Check good{row("tuned"), Status::kPass};
-  EXPECT_EQ(merge(std::vector<RankCheck>{{good, "a"}, {good, "a"}}).status, Status::kPass);
-  EXPECT_THAT(merge(std::vector<RankCheck>{{good, "a"}, {good, "a"}, {good, "b"}}).reason,
+  EXPECT_EQ(merge(std::vector<event::Checked>{{good, "a"}, {good, "a"}}).status, Status::kPass);
+  EXPECT_THAT(merge(std::vector<event::Checked>{{good, "a"}, {good, "a"}, {good, "b"}}).reason,
               HasSubstr("rank 2 got other bits"));
 }
 
@@ -62,17 +61,12 @@ TEST(Merge, EachRoundTakesTheSlowestRankAndMemoryTheLargest) {
   EXPECT_EQ(merged.peak_bytes(), 30);
 }
 
-TEST(Merge, EachPaceTakesTheSlowestRank) {
-  const Measurement merged = merge(
-      std::vector<Measurement>{{.paces = {{"scalar", {1, 4}}}}, {.paces = {{"scalar", {2, 3}}}}});
-  EXPECT_THAT(merged.paces.at("scalar"), ElementsAre(2, 4));
-}
-
-TEST(Terminal, RatiosComeFromTheMediansOfRowsThatDidTheSameWork) {
+TEST(Terminal, RatiosComeFromTheMeanCallsOfRowsThatDidTheSameWork) {
   const Report report{
       .checks = {{row("tuned"), Status::kPass}, {row("original"), Status::kPass}},
-      .measurements = {{.row = row("tuned"), .seconds = {9, 0.002, 0.001}, .floor_rounds = {0.001}},
-                       {.row = row("original"), .seconds = {0.05}}}};
+      .measurements = {
+          {.row = row("tuned"), .seconds = {0.004, 0.001, 0.001}, .floor_rounds = {0.001}},
+          {.row = row("original"), .seconds = {0.05}}}};
   EXPECT_THAT(for_terminal(report), testing::ContainsRegex("2 ms +25.0x +2.00x"));
 }
 
@@ -83,17 +77,27 @@ TEST(Terminal, AReasonCannotCarryEscapeSequences) {
 
 TEST(Terminal, ACandidatesFailuresLeadWithAWrongResultAndAreGroupedByKind) {
   const Row mine = row("candidate:a.py:f");
-  const Report report{.checks = {{mine, Status::kFail, "got Tensor, expected raises KeyError"},
-                                 {mine, Status::kFail, "result[1, 2] is 0, expected 3.5"},
-                                 {mine, Status::kFail, "result[7] is -1e-05, expected 2"}}};
+  const Report report{.checks = {failed(mine, {Kind::kNotRaised, "got Tensor"}),
+                                 failed(mine, {Kind::kValue, "is 0, expected 3.5"}),
+                                 failed(mine, {Kind::kValue, "in other words"})}};
   EXPECT_THAT(failures_text(report),
               testing::ContainsRegex("expected 3.5\n.*\n  1 more like it\n  also 'batch': got"));
 }
 
+TEST(Events, OneArrivesAsItWasSentAndOtherMessagesAreNone) {
+  const Check sent = failed(row("tuned"), {Kind::kRaised, "why", "KeyError"});
+  const event::Event heard =
+      event::decode(event::encode(event::Checked{sent})).value_or(event::Bye());
+  EXPECT_EQ(Json(std::get<event::Checked>(heard).check), Json(sent));
+  for (const Json& other : {Json(), Json::array({99, nullptr}), Json::array({0, "hello"})}) {
+    EXPECT_FALSE(event::decode(other));
+  }
+}
+
 TEST(Repeat, AReportsEnvironmentGivesTheRowsOwnCandidate) {
-  const Job job = job_of({{"command", "verify"},
-                          {"shapes", {"1,8x50"}},
-                          {"candidates", {"whiten=a/k.py:f", "whiten=b/k.py:f"}}});
+  const Options job = options_of({{"command", "verify"},
+                                  {"shapes", {"1,8x50"}},
+                                  {"candidates", {"whiten=a/k.py:f", "whiten=b/k.py:f"}}});
   EXPECT_THAT(repeat_command(job, row("candidate:b/k.py:f")),
               testing::EndsWith(" verify whiten --case batch --device cpu --shape 1,8x50 "
                                 "--candidate whiten=b/k.py:f"));
@@ -102,7 +106,7 @@ TEST(Repeat, AReportsEnvironmentGivesTheRowsOwnCandidate) {
 TEST(Repeat, AnEnvironmentOfAnyFormIsAccepted) {
   const Json odd{{"command", "; rm"}, {"size", 3}, {"model", nullptr}, {"candidates", {1, "="}}};
   for (const Json& environment : {odd, Json(), Json::array({1})}) {
-    EXPECT_THAT(repeat_command(job_of(environment), row("tuned")),
+    EXPECT_THAT(repeat_command(options_of(environment), row("tuned")),
                 testing::EndsWith(" run whiten --case batch --device cpu"));
   }
 }

@@ -1,84 +1,87 @@
-#include "bench/report/statistics.h"
-
 #include <gtest/gtest.h>
 
 #include <cmath>
 #include <random>
 
+#include "bench/statistics/decision.h"
+
 namespace assay::bench {
 namespace {
 
-// How often the 95% interval for the ratio of two like series holds 1. Each round keeps the share
-// `memory` of the noise in the one before.
-double coverage(std::size_t rounds, double memory) {
-  constexpr int kTrials = 4000;
-  std::mt19937 generator(1);
-  std::normal_distribution<double> noise(0, 0.1);
-  const auto series = [&] {
-    std::vector<double> values(rounds);
-    double log = noise(generator) / std::sqrt(1 - memory * memory);
-    for (double& value : values) value = std::exp(log = memory * log + noise(generator));
-    return typical(values);
-  };
+constexpr int kTrials = 4000;
+
+// How often the 95% interval of `estimate()` holds 1.
+template <typename Draw>
+double coverage(const Draw& estimate) {
   int held = 0;
   for (int trial = 0; trial < kTrials; ++trial) {
-    const Estimate first = series();
-    const Interval found = (first / series()).interval();
+    const Interval found = estimate().interval();
     held += found.low <= 1 && 1 <= found.high;
   }
   return static_cast<double>(held) / kTrials;
 }
 
+// Taken as one group, the rounds of four give about 0.6.
 TEST(Statistics, IntervalsHoldTheTruthAsOftenAsTheySay) {
-  for (const std::size_t rounds : {kFewestRounds, std::size_t{7}, std::size_t{40}}) {
-    EXPECT_NEAR(coverage(rounds, 0), 0.96, 0.02) << rounds << " rounds";
-  }
-}
-
-// Taken as independent, these rounds give about 0.75.
-TEST(Statistics, IntervalsWidenWhereRoundsResembleTheirNeighbours) {
-  EXPECT_GT(coverage(40, 0.5), 0.9);
-}
-
-// Taken as one group, these rounds give about 0.6.
-TEST(Statistics, IntervalsHoldTheTruthWhereEachGroupHasAnErrorOfItsOwn) {
-  constexpr int kTrials = 2000;
   std::mt19937 generator(1);
   std::lognormal_distribution<double> of_group(0, 0.03), of_round(0, 0.04);
-  const auto series = [&] {
-    std::vector<double> values, groups;
-    for (int group = 0; group < 4; ++group) {
-      const double shared = of_group(generator);
-      for (int round = 0; round < 25; ++round) {
-        values.push_back(shared * of_round(generator));
-        groups.push_back(group);
+  for (const int count : {1, 4}) {
+    const auto series = [&] {
+      std::vector<double> values;
+      std::vector<int> groups;
+      for (int group = 0; group < count; ++group) {
+        const double shared = count == 1 ? 1 : of_group(generator);
+        for (int round = 0; round < 7; ++round) {
+          values.push_back(shared * of_round(generator));
+          groups.push_back(group);
+        }
       }
-    }
-    return typical(values, groups);
-  };
-  int held = 0;
-  for (int trial = 0; trial < kTrials; ++trial) {
-    const Estimate first = series();
-    const Interval found = (first / series()).interval();
-    held += found.low <= 1 && 1 <= found.high;
+      return mean(values, groups);
+    };
+    const auto ratio = [&] {
+      const Estimate first = series();
+      return first / series();
+    };
+    EXPECT_NEAR(coverage(ratio), 0.955, 0.02) << count << " groups";
   }
-  EXPECT_NEAR(static_cast<double>(held) / kTrials, 0.95, 0.03);
 }
 
-TEST(Statistics, GroupsThatAgreeByChanceDoNotNarrowAnInterval) {
-  const std::vector<double> values{1, 2, 3, 1, 2, 3};
-  EXPECT_EQ(typical(values, {0, 0, 0, 1, 1, 1}).variance, typical(values).variance);
+TEST(Statistics, EveryRoundCounts) { EXPECT_DOUBLE_EQ(mean({1, 1, 1, 1, 96}).value(), 20); }
+
+TEST(Statistics, WhatBothSidesOfARoundFeltCancels) {
+  const Interval found = ratio_of_sums({2, 18, 6}, {1, 9, 3}).interval();
+  EXPECT_DOUBLE_EQ(found.low, 2);
+  EXPECT_DOUBLE_EQ(found.high, 2);
 }
 
-TEST(Statistics, TheTypicalValueIgnoresAFifthAtEachEnd) {
-  EXPECT_DOUBLE_EQ(typical({1e-9, 2, 4, 8, 1e9}).interval().estimate, 4);
+TEST(Statistics, OneRoundHasNoBounds) { EXPECT_TRUE(std::isinf(mean({3}).interval().high)); }
+
+// The share of rows that end with this speed, when each stops at the first look that decides it.
+double share_decided(Speed wanted, double ratio, double noise) {
+  std::mt19937 generator(1);
+  std::lognormal_distribution<double> of_pair(std::log(ratio) - noise * noise / 2, noise);
+  int found = 0;
+  for (int trial = 0; trial < kTrials; ++trial) {
+    Measurement row;
+    Speed speed = Speed::kUndecided;
+    for (const int look : kLooks) {
+      if (speed != Speed::kUndecided) break;
+      while (std::ssize(row.pairs) < look) row.pairs.push_back({of_pair(generator), 1, 1});
+      speed = decide_pairs(row, 10, 50).speed;
+    }
+    found += speed == wanted;
+  }
+  return static_cast<double>(found) / kTrials;
 }
 
-TEST(Statistics, OneRoundHasNoBoundsAndEqualRoundsHaveNoSpread) {
-  EXPECT_TRUE(std::isinf(typical({3}).interval().high));
-  const Interval equal = (typical({6, 6, 6}) / typical({3, 3, 3})).interval();
-  EXPECT_DOUBLE_EQ(equal.low, 2);
-  EXPECT_DOUBLE_EQ(equal.high, 2);
+TEST(Decision, LookingAgainDoesNotRaiseTheRiskOfPassingASlowRow) {
+  EXPECT_LT(share_decided(Speed::kSame, 1.101, 0.05), kRisk);
+}
+
+TEST(Decision, NoiseIsNoSlowdownAndHidesNone) {
+  EXPECT_LT(share_decided(Speed::kSlower, 1, 0.3), kRisk / 50);
+  EXPECT_GT(share_decided(Speed::kSame, 1, 0.08), 0.99);
+  EXPECT_GT(share_decided(Speed::kSlower, 1.15, 0.05), 0.98);
 }
 
 }  // namespace

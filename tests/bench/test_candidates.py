@@ -11,10 +11,10 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from assay_catalog import selection
-from assay_catalog.candidates.compiler import compiled
-from assay_catalog.candidates.load import load
 from assay_reference import InputError
+from assay_worker import selection
+from assay_worker.candidates.compiler import compiled
+from assay_worker.candidates.load import load
 
 UTILITY = "entropy_from_logits"
 FIXTURES = Path(__file__).parent / "fixtures/candidates"

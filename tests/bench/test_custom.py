@@ -6,9 +6,10 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from assay_catalog import RECORDS, custom
 from assay_catalog.context import Context
+from assay_records import RECORDS
 from assay_reference import InputError
+from assay_worker import custom
 
 RECORD = {record.utility: record for record in RECORDS}
 ENTROPY, LOGPROBS, TOP_P = "entropy_from_logits", "logprobs_from_logits", "top_p_logits"

@@ -3,7 +3,7 @@
 import pytest
 import torch.distributed as dist
 
-from assay_catalog import selection
+from assay_worker import selection
 
 
 def diverges(utility, name, device):

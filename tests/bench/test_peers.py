@@ -7,10 +7,11 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from assay_catalog import peers, selection
-from assay_catalog.compiled import Unchunked, compile_each_shape
-from assay_catalog.peer_adapters import top_p_renorm
-from assay_catalog.sampling import LooseCut
+from assay_records import peers
+from assay_records.peer_adapters import top_p_renorm
+from assay_records.sampling import LooseCut
+from assay_worker import selection
+from assay_worker.compiled import Unchunked, compile_each_shape
 
 FIXTURES = Path(__file__).parent / "fixtures"
 

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from assay_catalog import RECORDS
+from assay_records import RECORDS
 
 DISTRIBUTED = [r.utility for r in RECORDS if any(case.worlds for case in r.cases)]
 SUMS = {"ASSAY_CATALOG": "rank_catalog"}

@@ -55,6 +55,14 @@ def test_its_sound_twin_passes(planted, utility):
     assert planted.statuses(utility=utility) == {"pass"}
 
 
+def test_launches_and_waits_are_counted_on_a_device(toys):
+    plain, *_, waits = (
+        row["counts"] for row in toys("run", "timed", "waits", "--rounds=1").measurements()
+    )
+    assert (plain["synchronisations"], waits["synchronisations"]) == (0, 1)
+    assert 0 < plain["launches"] < waits["launches"]
+
+
 @pytest.mark.parametrize("utility", PEER_FAULTS)
 def test_a_peers_illegal_access_fails_only_that_peer(planted, utility):
     statuses = {check["contender"]: check["status"] for check in planted.checks(utility=utility)}

@@ -39,14 +39,6 @@ def test_each_round_is_kept_with_its_floor(measured):
         assert row["bytes_moved"] == 16 * 151_936 * 2
 
 
-@pytest.mark.parametrize(("threads", "more"), [(1, set()), (2, {"slowest", "exchange"})])
-def test_each_round_has_the_pace_of_every_job(assay, threads, more):
-    options = ["--device=cpu", "--case=16x151936", "--rounds=3"]
-    rows = assay("run", UTILITY, *options, OMP_NUM_THREADS=threads).measurements()
-    counts = [{job: len(times) for job, times in row["paces"].items()} for row in rows]
-    assert counts == [dict.fromkeys({"scalar", "vector", "memory"} | more, 3)] * 2
-
-
 def test_right_candidates_are_ranked_through_their_anchor(measured):
     for row in measured.measurements():
         anchored = row["contender"].startswith("candidate")

@@ -9,13 +9,13 @@ class ThreeRanks : public testing::Test {
  protected:
   ThreeRanks() {
     for (int rank = 0; rank < 3; ++rank) {
-      dog.heard(rank, {{"event", "begin"}, {"task", "t"}, {"row", "r"}, {"limit", 10}}, 0);
+      dog.heard(rank, event::Begun{"t", "r"}, 0);
     }
   }
   void beat(int rank, int collectives, bool waiting, double now = 9) {
-    dog.heard(rank, {{"event", "beat"}, {"collectives", collectives}, {"waiting", waiting}}, now);
+    dog.heard(rank, event::Beat{collectives, waiting}, now);
   }
-  std::string reason(double now) const { return dog.fault(now).value_or(Fault{}).reason; }
+  std::string reason(double now) const { return dog.fault(now).value_or(Fault{}).problem.text; }
 
   Watchdog dog{3, 10, 0};
 };
@@ -43,13 +43,19 @@ TEST_F(ThreeRanks, ASilentRankIsBlamed) {
 }
 
 TEST_F(ThreeRanks, ARankThatVanishedIsBlamedBeforeOneThatLostIt) {
-  dog.heard(0, {{"event", "broken"}, {"message", "connection closed"}}, 1);
+  dog.heard(0, event::Broken{"connection closed"}, 1);
   dog.lost(0), dog.lost(2);
   EXPECT_EQ(reason(1), "rank 2 crashed in t");
 }
 
+TEST_F(ThreeRanks, TimeInWhichTheyWereStoppedDoesNotCount) {
+  dog.restart(100);
+  EXPECT_EQ(reason(109), "");
+  EXPECT_NE(reason(111), "");
+}
+
 TEST_F(ThreeRanks, LeavingAfterTheEndIsNoCrash) {
-  dog.heard(0, {{"event", "bye"}}, 1);
+  dog.heard(0, event::Bye(), 1);
   dog.lost(0);
   EXPECT_EQ(reason(2), "");
   EXPECT_FALSE(dog.finished());

@@ -8,8 +8,9 @@ from pathlib import Path
 import pytest
 
 import torch_assay
-from assay_catalog import RECORDS, reference
+from assay_records import RECORDS
 from assay_reference.originals import FILE_OF, PINS, Originals
+from assay_worker import reference
 
 
 @pytest.fixture(scope="module")

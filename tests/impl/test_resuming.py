@@ -20,7 +20,7 @@ from torch.testing import assert_close
 from transformers.distributed import DistributedConfig
 
 import torch_assay as ta
-from assay_catalog.training.hosts import fresh_accelerate
+from assay_records.training.hosts import fresh_accelerate
 
 SHARDS_AS_IT_LOADS = hasattr(DistributedConfig, "fsdp_size")
 

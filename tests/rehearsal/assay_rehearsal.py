@@ -65,6 +65,14 @@ def _sleep(cycles):
     torch.zeros(1, device=NAME)
 
 
+def count(work):
+    """Its launches and its waits, which on a GPU the profiler gives."""
+    totals = (_LIBRARY.assay_rehearsal_launches, _LIBRARY.assay_rehearsal_waits)
+    before = [total() for total in totals]
+    work()
+    return [total() - start for total, start in zip(totals, before, strict=True)]
+
+
 def get_amp_supported_dtype():
     return [torch.float16, torch.bfloat16]
 

@@ -101,6 +101,7 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
     return reinterpret_cast<void*>(stream.id());
   }
   void synchronizeStream(const c10::Stream& stream) const override {
+    ++counts().waits;
     run_to(end_of(id_of(stream)));
   }
   bool queryStream(const c10::Stream& stream) const override {
@@ -108,6 +109,7 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
     return true;
   }
   void synchronizeDevice(c10::DeviceIndex) const override {
+    ++counts().waits;
     for (int stream = 0; stream < kStreams; ++stream) run_to(end_of(stream));
   }
 
@@ -161,6 +163,12 @@ void launch(void* stream, const std::function<void()>& grid) {
 }
 
 }  // namespace
+
+extern "C" [[gnu::visibility("default")]] int64_t assay_rehearsal_launches() {
+  return counts().launches;
+}
+
+extern "C" [[gnu::visibility("default")]] int64_t assay_rehearsal_waits() { return counts().waits; }
 
 extern "C" [[gnu::visibility("default")]] void assay_rehearsal_illegal_access() {
   enqueue(current_stream(), [] { throw std::runtime_error("an illegal memory access"); });

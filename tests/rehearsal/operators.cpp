@@ -45,7 +45,10 @@ Tensor copy_from(const Tensor& source, const Tensor& target, bool non_blocking) 
   const Tensor from = on_host(source).expand_as(to);  // Unlike shapes raise now, as on CUDA.
   const Mark copied =
       enqueue(current_stream(), [from, to, pinned]() mutable { at::native::copy_(to, from); });
-  if (outer.is_cpu() && !(pinned && non_blocking)) run_to(copied);
+  if (outer.is_cpu() && !(pinned && non_blocking)) {
+    ++counts().waits;
+    run_to(copied);
+  }
   return target;
 }
 

@@ -41,7 +41,13 @@ int& current_stream() {
   return stream;
 }
 
+Counts& counts() {
+  static Counts all;
+  return all;
+}
+
 Mark enqueue(int stream, std::function<void()> work) {
+  ++counts().launches;
   const std::scoped_lock lock(device().mutex);
   device().check();
   Queue& queue = device().queues.at(stream);

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <cstdint>
 #include <functional>
 
@@ -19,6 +20,12 @@ int& current_stream();
 
 // If `work` throws, the device is spoilt: every later call here throws too, as after a GPU's fault.
 Mark enqueue(int stream, std::function<void()> work);
+
+// All the work that was ever queued, and the times that a GPU's host would have waited.
+struct Counts {
+  std::atomic<int64_t> launches = 0, waits = 0;
+};
+Counts& counts();
 
 bool is_idle(int stream);
 Mark end_of(int stream);

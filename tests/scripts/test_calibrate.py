@@ -1,6 +1,7 @@
 """The calibration's bookkeeping, and its planted faults. The trials themselves are too long."""
 
 import json
+import os
 import subprocess
 from collections import Counter
 from pathlib import Path
@@ -8,6 +9,7 @@ from pathlib import Path
 import pytest
 
 SCRIPTS = Path(__file__).parents[2] / "scripts"
+PROGRAM = SCRIPTS.parent / "build/site/torch_assay/bin/assay"
 
 
 @pytest.fixture
@@ -18,40 +20,41 @@ def trials(monkeypatch):
     return trials
 
 
-def test_trials_of_one_kind_share_no_baseline(trials):
-    planned = trials.schedule({"same": 40, "slow": 20, "copy": 0, "neighbour": 7})
-    assert Counter(trial.kind for trial in planned) == {"same": 40, "slow": 20, "neighbour": 7}
-    assert len({(trial.kind, trial.baseline) for trial in planned}) == 67
-    assert len({trial.name for trial in planned}) == 67
+def row(utility, case="a"):
+    named = {"id": f"{utility}/{case}", "utility": utility, "case": case, "contender": "tuned"}
+    return named | {"dtype": None, "backend": None, "pairs": []}
+
+
+def test_slowdowns_reach_a_family_that_has_few_rows(trials):
+    rows = [*(row("whiten", str(i)) for i in range(99)), row("WeightLoader")]
+    planted = trials.faults.choose("slow", rows, 0)
+    assert Counter(name.split("/")[0] for name in planted) == {"whiten": 29, "WeightLoader": 1}
 
 
 @pytest.mark.parametrize(
-    ("kind", "blamed", "topic", "result"),
+    ("fault", "blamed", "topic", "caught", "others"),
     [
-        ("slow", "a/tuned", "time", "caught"),
-        ("slow", "a/aten", "time", "false alarm"),
-        ("slow", "b/tuned", "time", "false alarm"),
-        ("copy", "a/tuned", "time", "false alarm"),
-        ("copy", "a/tuned", "memory", "caught"),
-        ("neighbour", "a/tuned", "time", "false alarm"),
+        ("slow", "a/a", "time", 1, 0),
+        ("slow", "b/a", "time", 0, 1),
+        ("copy", "a/a", "time", 0, 0),
+        ("copy", "a/a", "count", 1, 0),
     ],
 )
-def test_a_catch_names_the_planted_kernel_and_fault(trials, kind, blamed, topic, result):
-    utility, contender = blamed.split("/")
-    verdict = {
-        "outcome": "failed",
-        "rows": [{"id": blamed, "utility": utility, "contender": contender}],
-        "findings": [{"id": blamed, "topic": topic, "outcome": "failed"}],
-    }
-    assert trials.result(kind, "a", verdict) == result
+def test_a_catch_names_the_planted_row_and_fault(trials, fault, blamed, topic, caught, others):
+    finding = {"id": blamed, "topic": topic, "outcome": "failed", "reason": ""}
+    verdict = {"exit_code": 1, "findings": [finding]}
+    found = trials.score({"a/a/tuned": fault}, [row("a"), row("b")], verdict)
+    assert (found["caught"], len(found["blamed"])) == (caught, others)
 
 
-def test_a_planted_copy_is_caught_in_tuned_alone(tmp_path):
-    counts = ["--same=0", "--slow=0", "--copy=1", "--neighbour=0"]
-    run = ["entropy_from_logits", "--device=cpu", "--case=*x151936", "--rounds=1"]
-    command = [SCRIPTS / "calibrate", *counts, tmp_path, *run]
-    found = json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
-    assert found["totals"]["copy"] == {"caught": 1}
-    grown = [text for text in found["trials"][0]["findings"] if "peak memory" in text]
-    assert grown
-    assert all("/tuned: " in text for text in grown)
+def test_a_planted_copy_is_in_its_own_row_alone(tmp_path):
+    def allocations(planted):
+        variables = {"ASSAY_CATALOG": "assay_calibration.planted", "PYTHONPATH": str(SCRIPTS)}
+        variables["ASSAY_PLANT"] = json.dumps(planted)
+        options = ["--device=cpu", "--case=64x2048", "--rounds=1", "--out", tmp_path / "out"]
+        subprocess.run([PROGRAM, "run", "whiten", *options], env=os.environ | variables, check=True)
+        rows = json.loads((tmp_path / "out").read_text())["measurements"]
+        return [row["counts"]["large_allocations"] for row in rows[:2]]
+
+    tuned, aten = allocations({})
+    assert allocations({"whiten/64x2048/float32/tuned": "copy"}) == [tuned + 1, aten]

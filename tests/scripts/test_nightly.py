@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shlex
 import shutil
 import signal
@@ -18,6 +19,7 @@ import yaml
 
 FIXTURES = Path(__file__).parent / "fixtures"
 ROOT = Path(__file__).parents[2]
+RELEASED = ROOT / "tests/released/history"
 PROGRAM = ROOT / "build/site/torch_assay/bin/assay"
 
 
@@ -155,6 +157,38 @@ def test_accept_needs_a_run_that_exists(nightly):
     assert nightly("--history", nightly.history, "accept", "latest") == 0
 
 
+@pytest.fixture
+def building(nightly):
+    """The stand-in has this machine's processor, and builds that run unless they are broken."""
+    cpuinfo = Path("/proc/cpuinfo").read_text()
+    nightly.environment["STAND_IN_CPU"] = re.search(r"model name\s*: (.*)", cpuinfo)[1]
+    (nightly.checkout / "build/site").mkdir(parents=True)
+    shutil.copy(FIXTURES / "stand_in_builds.py", nightly.checkout / "build/site/assay_builds.py")
+    assert [nightly(), nightly("accept")] == [0, 0]
+    run = nightly.latest.resolve()
+    nightly.kept = run.parent / "builds" / run.name
+    return nightly
+
+
+def test_later_nights_run_against_the_accepted_build_and_few_others_are_kept(building):
+    for _ in range(9):
+        assert building() == 0
+        assert building.option("run", "--against") == str(building.kept)
+    assert building.record()["paired"] and "unpaired" not in building.said
+    assert len(list(building.kept.parent.iterdir())) == 8
+
+
+def test_a_build_that_cannot_run_is_rebuilt_or_the_night_says_that_it_is_unpaired(building):
+    assert building(broken="folder") == 0
+    assert building.option("run", "--against") == "built from abc123"
+    assert building(broken="folder commit") == 0
+    assert building.option("run", "--against") is None
+    assert "unpaired" in (building.latest / "summary.md").read_text()
+    shutil.rmtree(building.kept)
+    assert building() == 0
+    assert building.option("run", "--against") == "built from abc123"
+
+
 def test_other_hardware_has_a_baseline_of_its_own(nightly, baseline):
     for arguments, stand_in in [
         (["--size", "small"], {}),
@@ -279,7 +313,7 @@ def test_a_second_nightly_is_refused_until_the_first_is_gone(nightly, baseline):
 @pytest.fixture
 def on_ranks(nightly):
     """Runs find the released report with an untimed case on ranks, and the real program judges."""
-    (released,) = FIXTURES.glob("released_history/*/*/report.json")
+    (released,) = RELEASED.glob("*/*/report.json")
     report = json.loads(released.read_text())
     untimed = {"id": "whiten/a mesh/float32/cpu/gloox2/tuned", "case": "a mesh"}
     report["checks"].append(report["checks"][2] | untimed)
@@ -341,7 +375,7 @@ def test_a_deadline_that_passes_in_any_world_ends_the_night(on_ranks, command, w
 
 
 def test_a_released_history_is_the_baseline_of_a_night_with_more_worlds(on_ranks):
-    shutil.copytree(FIXTURES / "released_history", on_ranks.history)
+    shutil.copytree(RELEASED, on_ranks.history)
     # Its times on ranks are too noisy for the default policy, even against themselves.
     wide = {"schema": "assay.policy/1", "thresholds": [{"match": "*", "time_percent": 50}]}
     (on_ranks.home / "wide").write_text(json.dumps(wide))

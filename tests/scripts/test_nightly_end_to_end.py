@@ -28,12 +28,23 @@ def test_two_nights_pass_and_a_planted_slowdown_fails_by_name(tmp_path):
         print(run.stdout, run.stderr)
         return run
 
-    options = ["--device", "cpu", "--size", "small", "--processes", "2", "--policy", policy]
+    options = [
+        "--device",
+        "cpu",
+        "--size",
+        "small",
+        "--processes=1",
+        "--ranks=1",
+        "--rounds=5",
+        "--policy",
+        policy,
+    ]
     first = nightly(*options)
     assert first.returncode == 0
     assert "no baseline" in first.stdout
     assert nightly("accept").returncode == 0
     assert nightly(*options).returncode == 0
+    assert json.loads((latest / "run.json").read_text())["paired"]
 
     assert nightly(*options, PLANTED_MS="40").returncode == 1
     verdict = json.loads((latest / "verdict.json").read_text())

@@ -382,7 +382,8 @@ def test_an_interrupted_pytest_passes_only_the_tests_that_ended(offline, tmp_pat
 
 
 def test_the_steps_time_every_utility_of_the_catalog_that_has_a_workload(offline):
-    from assay_catalog import RECORDS, selection
+    from assay_records import RECORDS
+    from assay_worker import selection
 
     parts = [part for part in offline("steps").PARTS if part.step in "23"]
     names = [word for part in parts for word in part.arguments[1:] if not word.startswith("--")]

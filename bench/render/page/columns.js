@@ -58,6 +58,21 @@ function estimateColumn(rows, field, title, format, scaleOf, remark) {
 
 const ratioScale = (ratios) => logScale(ratios, 1, 2);
 
+// A dot for each pair of processes: this build's time over the baseline's.
+function pairsColumn(rows) {
+  const ratios = (row) => (row.pairs ?? []).map(([before, now]) => now / before);
+  if (!rows.some((row) => row.pairs)) return null;
+  const scale = changeScale(rows.flatMap(ratios));
+  const cell = (row) => {
+    if (!row.pairs) return null;
+    const title = row.pairs.map((pair) => pair.map(asTime).join(" → ")).join("\n");
+    const plot = dotPlot(scale, ratios(row).slice(0, 1), true);
+    plot.append(...ratios(row).slice(1).map((ratio) => placed("dot bare", scale.at(ratio))));
+    return element("div", { title }, element("div", { class: "value" }, `${row.pairs.length} pairs`), plot);
+  };
+  return { title: "Pairs", key: (row) => row.pairs?.length, cell, axis: axis(scale, asChange) };
+}
+
 const timeColumn = {
   title: "Time",
   kind: "narrow",

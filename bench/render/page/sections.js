@@ -19,6 +19,7 @@ function addMeasurements(rows) {
     nameColumn,
     rows.some((row) => row.state) && stateColumn,
     estimateColumn(rows, "change", "vs baseline", asChange, changeScale),
+    pairsColumn(rows),
     timeColumn,
     estimateColumn(rows, "speedup", "Speed-up", asRatio, ratioScale, overAten),
     estimateColumn(rows, "floor", "Time ÷ floor", asRatio, ratioScale),
@@ -62,7 +63,7 @@ function addTrends({ runs, leftOut, rows }) {
   ];
   const legend = about(
     `${runs.length} reports, from ${runs[0]} to ${runs.at(-1)}. The line is the measured time. ` +
-      "Steps and the change from first to last are the gate's, which allows for a slower machine.",
+      "Steps and the change from first to last are the gate's.",
   );
   const table = new Table(sorted(rows, gravity, 1), columns.filter(Boolean), 15);
   addSection("trends", "Trends", legend, omitted, table.nodes);

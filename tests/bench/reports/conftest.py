@@ -102,7 +102,9 @@ def gate(assay, shipped, tmp_path_factory):
     def gate(report, baseline=None, policy=None):
         path = save(report)
         out = path.with_suffix(".verdict")
-        options = ["--no-baseline"] if baseline is None else ["--baseline", save(baseline)]
+        options = ["--no-baseline"] if baseline is None else []
+        if baseline not in (None, "own"):
+            options = ["--baseline", save(baseline)]
         options += [] if policy is None else ["--policy", save(policy)]
         run = assay("gate", path, *options, "--out", out)
         assert out.exists() == (run.code != 2)

@@ -41,10 +41,9 @@ def test_a_mark_crlf_and_reordered_keys_change_nothing(gate, make):
         ("[0.001,", "[-0.001,", "seconds[0] must be a number above 0"),
         ("[0.001,", "[0,", "seconds[0] must be a number above 0"),
         ('"peak_bytes": 4096', '"peak_bytes": -1', "peak_bytes must be a number of 0 or more"),
-        ('"seconds"', r'"paces": {"a\u0000b": [1]}, "seconds"', "lower-case letters"),
-        ('"seconds"', '"paces": [1], "seconds"', "paces must be an object"),
-        ('"seconds"', '"paces": {"scalar": [0]}, "seconds"', "scalar[0] must be a number above 0"),
-        ('"seconds"', f'"paces": {json.dumps({i: [] for i in range(9)})}, "seconds"', "over 8"),
+        ('"seconds"', '"counts": [1], "seconds"', "counts must be an object"),
+        ('"seconds"', '"counts": {"launches": -1}, "seconds"', "launches must be a number of 0"),
+        ('"seconds"', '"pairs": [{"seconds": 1}], "seconds"', "lacks 'baseline_seconds'"),
         ('"seconds"', '"process": [0, 1], "seconds"', "a number for each round"),
         ('"seconds"', '"process": [0.5, 0, 0, 0, 0, 0, 0], "seconds"', "whole numbers below 32"),
         ('"seconds"', '"process": [32, 0, 0, 0, 0, 0, 0], "seconds"', "whole numbers below 32"),
@@ -80,7 +79,7 @@ def test_a_truncated_report_is_refused(gate, make, share):
 @given(
     kind=st.sampled_from(["checks", "measurements"]),
     key=st.sampled_from(
-        ["id", "ranks", "seconds", "pace", "paces", "contention", "floor_rounds", "dtype"]
+        ["id", "ranks", "seconds", "pairs", "counts", "process", "floor_rounds", "dtype"]
     ),
     value=st.recursive(
         st.none() | st.floats(allow_nan=False, allow_infinity=False) | st.text(), st.lists

@@ -72,13 +72,6 @@ def test_demands_are_judged_on_rounds_that_do_not_pair_up(gate, make, demand, co
     assert gate(report, report, make.policy(demands=[{"match": "whiten"} | demand])).code == code
 
 
-def test_a_demand_missed_beside_a_busy_neighbour_cannot_be_judged(gate, make):
-    report = make.timed(TIMES)
-    report["measurements"][0]["contention"] = [0.5] * 7
-    policy = make.policy(demands=[{"match": "whiten", "speedup_over_original": 9}])
-    assert gate(report, policy=policy).code == 3
-
-
 def test_a_demand_that_names_an_absent_original_cannot_be_judged(gate, make):
     report = make.report([make.check()], [make.measurement()])
     judged = gate(report, report, make.policy(demands=[{"match": "*", "speedup_over_original": 1}]))

@@ -1,0 +1,31 @@
+"""The catalog of assay itself: one record for each utility, in a module for each family."""
+
+from . import (
+    accelerator,
+    grads,
+    hidden,
+    loading,
+    logits,
+    lora,
+    modules,
+    ppo,
+    sampling,
+    stats,
+    training,
+)
+
+_FAMILIES = (
+    logits,
+    hidden,
+    sampling,
+    stats,
+    grads,
+    lora,
+    loading,
+    modules,
+    accelerator,
+    training,
+    ppo,
+)
+
+RECORDS = [record for family in _FAMILIES for record in family.RECORDS]

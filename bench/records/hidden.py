@@ -1,0 +1,157 @@
+"""The record for log-probs and entropy from hidden states."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import linear
+
+import torch_assay
+from assay_catalog.context import Context
+from assay_catalog.record import (
+    FLOATS,
+    Bound,
+    Call,
+    Case,
+    Divergence,
+    Function,
+    Record,
+    Shape,
+    Tolerance,
+    Workload,
+    shape_name,
+)
+from assay_reference.exact import hidden as exact
+
+from .logits import QWEN_VOCABULARY, ROUNDS_TERMS, two_originals
+
+F64, F32, BF16, F16 = FLOATS
+_SIZES = {
+    ("cpu", "small"): ((256, 64), 32_000, F32),
+    ("cpu", "full"): ((2048, 256), QWEN_VOCABULARY, F32),
+    ("cuda", "small"): ((1024, 256), QWEN_VOCABULARY, BF16),
+    ("cuda", "full"): ((8192, 4096), QWEN_VOCABULARY, BF16),
+}
+
+
+def _on_a_grid(context: Context, shape: Shape, dtype: torch.dtype, std: float) -> Tensor:
+    """Multiples of 1/2, whose logits every dtype holds exactly. So `linear` adds no error."""
+    return context.normal(shape, std=2 * std).round_().div_(2).to(dtype)
+
+
+def _inputs(
+    shape: Shape, vocabulary: int, dtype: torch.dtype, context: Context, /, **keywords: Any
+) -> Call:
+    hidden = _on_a_grid(context, shape, dtype, 0.5)
+    weight = _on_a_grid(context, (vocabulary, shape[-1]), dtype, max(0.15, 4 / shape[-1] ** 0.5))
+    labels = context.integers(shape[:-1], vocabulary)
+    if "ignore_index" in keywords:
+        labels[..., 1::2] = keywords["ignore_index"]
+    if keywords.pop("bias", False):
+        keywords["bias"] = _on_a_grid(context, (vocabulary,), dtype, 1)
+    draws = context.normal((2, *labels.shape))
+    upstream = (draws / 2 + draws.sign() * 1.25).to(keywords.get("dtype", dtype))
+    return Call(hidden, weight, labels, upstream, **keywords)
+
+
+def _differentiate(
+    utility: Function, hidden: Tensor, weight: Tensor, labels: Tensor, upstream: Tensor, **more: Any
+) -> dict[str, Any]:
+    leaves = [tensor.detach().requires_grad_() for tensor in (hidden, weight)]
+    if "bias" in more:
+        leaves.append(more["bias"].detach().requires_grad_())
+        more["bias"] = leaves[-1]
+    value = utility(*leaves[:2], labels, **more)
+    return {"value": value, "gradients": list(torch.autograd.grad(value, leaves, tuple(upstream)))}
+
+
+def _exact(hidden: Tensor, weight: Tensor, labels: Tensor, upstream: Tensor, **more: Any) -> Any:
+    value = exact.token_stats_from_hidden(hidden, weight, labels, **more)
+    more.pop("dtype", None)
+    gradients = exact.hidden_gradients(hidden, weight, labels, upstream, **more)
+    return {"value": value, "gradients": gradients}
+
+
+def _case(name: str, shape: Shape, vocabulary: int, dtype: torch.dtype, /, **keywords: Any) -> Case:
+    return Case(
+        f"{name}, backward",
+        partial(_inputs, shape, vocabulary, dtype, **keywords),
+        dtype,
+        drive=_differentiate,
+        additions=[keyword for keyword in keywords if keyword in ("dtype", "ignore_index")],
+    )
+
+
+def _cases() -> Iterator[Case]:
+    for dtype in FLOATS:
+        rounds = Divergence(ROUNDS_TERMS) if dtype == BF16 else None
+        yield replace(_case("batch", (2, 3, 8), 601, dtype), divergence=rounds)
+    yield _case("one part", (5, 16), 97, F32)
+    yield _case("one row", (16,), 300, F32)
+    yield _case("a bias, at 0.5", (2, 3, 8), 601, F32, bias=True, temperature=0.5)
+    yield _case("ignored labels", (2, 4, 8), 601, F32, ignore_index=-100)
+    yield _case("as float32", (7, 32), 50_257, BF16, bias=True, dtype=F32)
+    yield replace(_case("many rows", (3001, 4), 1025, F32), golden=False)
+
+
+def _unfused(token_stats: Function) -> Function:
+    def from_hidden(
+        hidden: Tensor, weight: Tensor, labels: Tensor, *, bias: Tensor | None = None, **more: Any
+    ) -> Any:
+        # The originals take no single row.
+        logits = linear(hidden, weight, bias)
+        if labels.dim() > 0:
+            return token_stats(logits, labels, **more)
+        return tuple(result[0] for result in token_stats(logits[None], labels[None], **more))
+
+    return from_hidden
+
+
+def _logprobs_alone(
+    utility: Function, hidden: Tensor, weight: Tensor, labels: Tensor, upstream: Tensor
+) -> dict[str, Any]:
+    return _differentiate(lambda *args: utility(*args)[:1], hidden, weight, labels, upstream[:1])
+
+
+def _exact_logprobs(hidden: Tensor, weight: Tensor, labels: Tensor, upstream: Tensor) -> Any:
+    found = _exact(hidden, weight, labels, torch.stack([upstream[0], upstream[1] * 0]))
+    return found | {"value": found["value"][:1]}
+
+
+def _workloads(size: str, device: str) -> list[Workload]:
+    shape, vocabulary, dtype = _SIZES[device, size]
+    case = _case(shape_name((*shape, vocabulary)), shape, vocabulary, dtype)
+    rounds = Divergence(ROUNDS_TERMS, certain=False) if dtype == BF16 else None
+    fields: dict[str, Any] = vars(case) | {"golden": False, "divergence": rounds}
+    # Arithmetic limits it, so its floor is far off.
+    size_in_bytes = (shape[0] + vocabulary) * shape[1] * dtype.itemsize
+    peers = {"unfused": _unfused(torch_assay.token_stats)}
+    both = Workload(**fields, reads=2 * size_in_bytes, writes=size_in_bytes, peers=peers)
+    # It is all that some fused peers give, and those need a GPU.
+    name = f"{case.name}, log-probs alone"
+    alone = replace(both, name=name, drive=_logprobs_alone, exact=_exact_logprobs)
+    return [both] if (device, size) == ("cpu", "full") else [both, alone]
+
+
+RECORDS = [
+    Record(
+        utility="token_stats_from_hidden",
+        family="logits",
+        summary="Log-probs and entropy from hidden states, without the full logits",
+        cases=list(_cases()),
+        exact=_exact,
+        bound=Bound(ulps=1, terms=8),
+        tolerances={
+            F64: Tolerance(1e-12, 1e-12),
+            F32: Tolerance(1e-4, 1e-4),
+            BF16: Tolerance(0.05, 2**-8),
+            F16: Tolerance(0.05, 2**-8),
+        },
+        kernels=True,
+        workloads=_workloads,
+        bind_original=lambda originals: _unfused(two_originals(originals)),
+    )
+]

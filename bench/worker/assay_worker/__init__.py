@@ -1,0 +1,1 @@
+"""The part of assay-worker that is Python."""

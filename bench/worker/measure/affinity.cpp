@@ -1,0 +1,80 @@
+#include "bench/worker/measure/affinity.h"
+
+#include <ATen/Parallel.h>
+#include <fmt/format.h>
+#include <sched.h>
+
+#include <algorithm>
+#include <fstream>
+#include <map>
+#include <span>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "bench/worker/threads.h"
+
+namespace assay::bench {
+namespace {
+
+// Hyperthreads of one core are often numbered far apart.
+std::pair<int, int> socket_and_core(int processor) {
+  const std::string folder = fmt::format("/sys/devices/system/cpu/cpu{}/topology/", processor);
+  std::pair place{0, 0};
+  std::ifstream(folder + "physical_package_id") >> place.first;
+  std::ifstream(folder + "core_id") >> place.second;
+  return place;
+}
+
+// One of so many equal shares of the cores, or all of them if a share would have under `least`.
+cpu_set_t share_of(const cpu_set_t& cores, std::int64_t index, int shares, int least) {
+  static std::map<int, std::pair<int, int>> places;
+  std::vector<std::pair<std::pair<int, int>, int>> allowed;
+  for (int core = 0; core < CPU_SETSIZE; ++core) {
+    if (!CPU_ISSET(core, &cores)) continue;
+    if (!places.contains(core)) places[core] = socket_and_core(core);
+    allowed.emplace_back(places[core], core);
+  }
+  const std::size_t size = allowed.size() / shares;
+  if (std::cmp_less(size, least)) return cores;
+  std::ranges::sort(allowed);
+  cpu_set_t share{};
+  for (const auto& [place, core] : std::span(allowed).subspan(index * size, size))
+    CPU_SET(core, &share);
+  return share;
+}
+
+}  // namespace
+
+void pin_rank(const Job& job, int rank) {
+  cpu_set_t cores{};
+  sched_getaffinity(0, sizeof cores, &cores);
+  cores = share_of(cores, rank, job.world(), at::get_num_threads());
+  for (const pid_t thread : all_threads()) {
+    // The user's own torchrun may have placed its ranks already.
+    if (!job.external) sched_setaffinity(thread, sizeof cores, &cores);
+    // Gloo's network thread polls for a lock. If it preempts the holder as it wakes, it spins for
+    // its whole time slice. A batch thread preempts none.
+    const sched_param priority{};
+    if (sched_getscheduler(thread) == SCHED_OTHER) {
+      sched_setscheduler(thread, SCHED_BATCH, &priority);
+    }
+  }
+}
+
+ThreadsApart::ThreadsApart() {
+  sched_getaffinity(0, sizeof all_, &all_);
+  const int threads = at::get_num_threads();
+  std::vector<cpu_set_t> shares(threads);
+  for (int thread = 0; thread < threads; ++thread)
+    shares[thread] = share_of(all_, thread, threads, 1);
+  in_parallel(threads, 1, [&](std::int64_t thread, std::int64_t) {
+    sched_setaffinity(0, sizeof all_, &shares[thread]);
+  });
+}
+
+void yield_cores() {
+  in_parallel(at::get_num_threads(), 1, [](std::int64_t, std::int64_t) { sched_yield(); });
+}
+
+}  // namespace assay::bench

@@ -1,0 +1,132 @@
+#include "bench/worker/measure/timer.h"
+
+#include <algorithm>
+#include <fstream>
+#include <sstream>
+
+#include "bench/worker/heap.h"
+#include "bench/worker/measure/affinity.h"
+
+namespace assay::bench {
+namespace {
+
+// By `read` and its kin, from any file but this one.
+std::int64_t bytes_read() {
+  static std::int64_t own = 0;
+  std::string text, name;
+  std::getline(std::ifstream("/proc/self/io"), text, '\0');
+  std::int64_t all = 0;
+  std::istringstream(text) >> name >> all;
+  return all - std::exchange(own, own + std::ssize(text));
+}
+
+const Task& after_collecting(const Task& task) {
+  import("assay_worker.garbage").attr("release_inputs")();
+  return task;
+}
+
+}  // namespace
+
+Timer::Timer(const Worker& worker, const Task& task)
+    : worker_(worker),
+      task_(after_collecting(task)),
+      inputs_(worker, task),
+      probe_(MemoryProbe::of(worker.device)) {
+  steady_the_heap();
+}
+
+void Timer::reset(bool judged) {
+  take_result();
+  inputs_.renew(judged);
+  if (spec_.reset) inputs_.apply(spec_.reset);
+}
+
+void Timer::drive(const Contender& contender) {
+  result_ = inputs_.drive(spec_.timed ? spec_.timed : spec_.drive, contender);
+}
+
+double Timer::call(const Contender& contender, bool judged, double head_start) {
+  constexpr double kShortest = 1e-9;  // A device's clock is coarse, and a time must be positive.
+  reset(judged);
+  if (worker_.device.is_cpu()) {
+    const ThreadsApart apart;
+    if (!heap_) heap_.emplace();
+    heap_->shuffle();
+    if (moves_bytes_) probe_.flush_caches();
+    yield_cores();
+  } else if (moves_bytes_) {
+    probe_.flush_caches();
+  }
+  worker_.device.synchronize();
+  worker_.ranks.barrier();
+  if (head_start > 0) worker_.device.delay(head_start);
+  return std::max(kShortest, worker_.device.seconds([&] { drive(contender); }));
+}
+
+double Timer::warm_up(const Contender& contender) {
+  const double seconds = call(contender);
+  take_result();
+  import("assay_worker.garbage").attr("freeze_imports")();
+  return seconds;
+}
+
+void Timer::measure_memory(const Contender& contender, Measurement& into) {
+  const auto counters = [&] {
+    return (spec_.counters ? py::dict(spec_.counters()) : py::dict())
+        .cast<std::map<std::string, double>>();
+  };
+  reset();
+  import("gc").attr("collect")();
+  const auto before = counters();
+  const PeakBytes peak = worker_.device.peak_bytes([&] { drive(contender); });
+  into.counters = counters();
+  for (auto& [name, value] : into.counters) value -= before.at(name);
+  into.host_peak_bytes = peak.host;
+  into.device_peak_bytes = peak.device;
+  into.bytes_moved = spec_.reads + spec_.writes;
+  for (const Leaf& leaf : observe(result_)) {
+    if (leaf.values.defined()) into.output_bytes += leaf.values.nbytes();
+  }
+}
+
+// The lesser of two calls, since a table or a cache may happen to grow in one.
+Counts Timer::count(const Contender& contender) {
+  const auto totals = [&] {
+    return Counts{{"collectives", worker_.ranks.collectives()},
+                  {"large_allocations", worker_.device.large_allocations()},
+                  {"bytes_read", bytes_read()}};
+  };
+  Counts least;
+  for (int calls = 0; calls < 2; ++calls) {
+    reset();
+    Counts before = totals();
+    drive(contender);
+    for (const auto& [name, after] : totals()) {
+      const std::int64_t count = after - before[name];
+      least[name] = calls == 0 ? count : std::min(count, least[name]);
+    }
+  }
+  return least;
+}
+
+Counts Timer::count_on_device(const Contender& contender) {
+  worker_.begin(task_, contender);
+  call(contender);
+  reset();
+  const py::cpp_function work([&] { drive(contender); });
+  return import("assay_worker.device_counts")
+      .attr("count")(worker_.device.torch(), work)
+      .cast<Counts>();
+}
+
+std::optional<double> Timer::floor_seconds() const {
+  if (!moves_bytes_) return std::nullopt;
+  worker_.begin(task_);
+  const bool writes = worker_.ranks.any(spec_.writes > 0);
+  const double in_memory =
+      (spec_.reads + spec_.writes) / (writes ? probe_.copy_bandwidth() : probe_.read_bandwidth());
+  if (worker_.device.is_cpu() || spec_.uploads == 0) return in_memory;
+  return std::max(in_memory, spec_.uploads / probe_.link_bandwidth());
+}
+
+}  // namespace assay::bench
