@@ -39,8 +39,8 @@ def parse() -> argparse.Namespace:
 def calibrate(options: argparse.Namespace) -> dict[str, Any]:
     folder = options.folder
     if not (folder / "build").exists():
-        keep = [sys.executable, SITE / "assay_builds.py", "--keep", folder / "build", "--commit="]
-        subprocess.run(keep, check=True)
+        keep = ["--keep", str(folder / "build"), "--commit="]
+        subprocess.run([sys.executable, SITE / "assay_builds.py", *keep], check=True)
     # The kinds take turns, so that each meets the machine at several times.
     planned = [(number, kind) for kind in KINDS for number in range(getattr(options, kind))]
     trials = []

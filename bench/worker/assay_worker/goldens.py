@@ -89,7 +89,7 @@ def read(stem: str, utility: str, rank: int) -> Goldens:
 
 def write(stem: str, utility: str, by_rank: Sequence[Goldens]) -> None:
     cases: dict[str, list[object]] = {}
-    tensors = {}
+    tensors: dict[str, Tensor] = {}
     for rank, goldens in enumerate(by_rank):
         for key, (inputs, leaves) in goldens.items():
             result = [
