@@ -66,12 +66,15 @@ def dispatch() -> int:
     add("--ranks", type=int, metavar="N", help="only so many (default: one a GPU, then 2 and 4)")
     add("--processes", type=int, metavar="N", help="that time a workload (default: 4 if unpaired)")
     add("--originals", metavar="DIR", help="default: ASSAY_ORIGINALS, or the fetched ones")
+    add("--against", "--against-commit", "--against-candidate", help=argparse.SUPPRESS)
     add("--out", help=argparse.SUPPRESS)
     options, rest = parser.parse_known_args()
     if rest[:1] == ["accept"]:
         return accept_command()
     if options.out is not None:
         parser.error("--out cannot be set: the report goes to latest/report.json in the history")
+    if options.against is not None:
+        parser.error("--against and its kin cannot be set: a night runs against its baseline")
     originals = options.originals or os.getenv("ASSAY_ORIGINALS")
     request = Request(
         options.device,

@@ -47,6 +47,16 @@ class RowComparison {
     time.reason.empty() ? mark(time.change) : find(Topic::kTime, time.change, time.reason);
   }
 
+  // That says nothing of whether the old build has the row, so it must not pass as new.
+  bool lost_baseline(const Check* before) {
+    if (before == nullptr || !(before->problem().was_stopped() || before->kind == Kind::kCrash ||
+                               before->kind == Kind::kLoading || before->kind == Kind::kHarness))
+      return false;
+    find(Topic::kTime, Change::kInconclusive,
+         "the baseline did not get through: " + before->reason);
+    return true;
+  }
+
   // A row that has failed or is missing needs no second finding for its lack of a time.
   void untimed() {
     if (verdict_.change < Change::kMissing)
@@ -167,8 +177,9 @@ std::vector<RowVerdict> compare_rows(const Index& report, const Baseline& baseli
     const Measurement *before = side.measurement(id), *after = report.measurement(id);
     const Thresholds limits = policy.thresholds_for(*row);
     RowComparison comparison(*row, limits, findings);
-    comparison.checks(side.check(id), report.check(id));
-    if (before && after && after->row.is_judged()) {
+    const bool is_lost = &side == &paired && comparison.lost_baseline(side.check(id));
+    comparison.checks(is_lost ? nullptr : side.check(id), report.check(id));
+    if (!is_lost && before && after && after->row.is_judged()) {
       TimeChange time;
       if (&side == &paired) {
         time = compare_pairs(*after, limits.time_percent, timed);
@@ -178,7 +189,7 @@ std::vector<RowVerdict> compare_rows(const Index& report, const Baseline& baseli
         has_unlike_times = true;
       }
       comparison.measurements(*before, *after, time);
-    } else if (before || dropped.contains(id)) {
+    } else if (!is_lost && (before || dropped.contains(id))) {
       comparison.untimed();
     } else if (after || !ran(side.check(id))) {
       comparison.mark(Change::kNew);

@@ -127,12 +127,13 @@ std::string ratio_text(const std::optional<Figure>& figure) {
 std::string change_text(const Figures& row) {
   if (row.verdict == nullptr) return "";
   std::string text = gate::name_of(row.verdict->change);
-  if (row.verdict->time) text += ", " + percent_change(row.verdict->time->ratio.estimate);
-  const std::vector<Pair>& pairs = row.measurement->pairs;
-  if (pairs.empty()) return text;
-  const auto [least, most] = std::ranges::minmax(pairs, {}, &Pair::ratio);
-  return fmt::format("{} ({}: {} to {})", text, counted(pairs.size(), "pair"),
-                     percent_change(least.ratio()), percent_change(most.ratio()));
+  if (!row.verdict->time) return text;
+  const auto [low, estimate, high] = row.verdict->time->ratio;
+  const std::size_t pairs = row.measurement->pairs.size();
+  text += ", " + percent_change(estimate);
+  if (pairs == 0) return text;
+  return fmt::format("{} ({} to {} in {} pairs)", text, percent_change(low), percent_change(high),
+                     pairs);
 }
 
 std::string measurements_section(const Runs& runs) {

@@ -9,6 +9,7 @@
 #include <utility>
 
 #include "bench/report/text.h"
+#include "bench/statistics/decision.h"
 #include "bench/statistics/ranking.h"
 
 namespace assay::bench {
@@ -178,10 +179,12 @@ std::string ranked_tables(const Report& report, const Index& index) {
 }
 
 std::string paired_table(const Report& report) {
-  std::vector<Cells> lines{{"against the baseline", "pairs", "change", "95% interval"}};
+  std::vector<Cells> lines{{"against the baseline", "pairs", "change", "the gate's interval"}};
+  const auto is_paired = [](const Measurement& m) { return m.pairs.size() > 1; };
+  const std::size_t rows = std::ranges::count_if(report.measurements, is_paired);
   for (const Measurement& m : report.measurements) {
-    if (m.pairs.size() < 2) continue;
-    const Interval change = paired_change(m).interval();
+    if (!is_paired(m)) continue;
+    const Interval change = decide_pairs(m, 0, rows).ratio;
     lines.push_back({m.row.id(), std::to_string(m.pairs.size()), percent_change(change.estimate),
                      percent_change(change.low) + " to " + percent_change(change.high)});
   }

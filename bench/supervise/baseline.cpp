@@ -52,7 +52,11 @@ Report check_baseline(const std::vector<Match>& matches) {
     Job job = match.theirs;
     job.options.rounds = 1;
     job.options.budget = 0;
-    baseline.append(supervise_all(job));
+    try {
+      baseline.append(supervise_all(job));
+    } catch (const InputError& error) {
+      throw InputError(std::string("on the side of --against: ") + error.what());
+    }
   }
   std::erase_if(baseline.checks,
                 [](const Check& check) { return check.status == Status::kSkipped; });

@@ -12,9 +12,9 @@
 namespace assay::bench {
 namespace {
 
-// A pair spends this long on a row, and twice as long after each look. To meet a cost that only one
-// call in many pays, it goes on to kCalls, unless those take kPatience times as long.
-constexpr double kSmallSeconds = 0.25, kFullSeconds = 1, kPatience = 10;
+// A pair spends this long on a row, and twice as long after each look. It goes on to kCalls in any
+// case, to meet a cost that only one call in many pays.
+constexpr double kSmallSeconds = 0.25, kFullSeconds = 1;
 constexpr int kCalls = 16;
 
 // Thrown when a side's workers are gone.
@@ -110,7 +110,7 @@ class Pairing {
     }
     Pair pair;
     const double start = now();
-    while (now() - start < (pair.calls < kCalls ? kPatience : 1) * seconds) {
+    while (pair.calls < kCalls || now() - start < seconds) {
       const bool ours_first = coin_(random_);
       const double first = (ours_first ? ours : theirs).call(row);
       const double second = (ours_first ? theirs : ours).call(row);

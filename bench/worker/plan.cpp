@@ -107,21 +107,22 @@ class Planner {
 
   void enter(Task& task) const {
     const std::string first = job_.candidate ? job_.candidate->name : "tuned";
+    std::string blocked;
     try {
-      if (!job_.candidate) return add_contenders(task);
+      blocked = obstacle(task);
+      if (!job_.candidate) return add_contenders(task, blocked);
       // Its function comes later: the plan must be known before anything of the user's can crash.
-      task.contenders.push_back({row(task, first), py::none(), obstacle(task)});
+      task.contenders.push_back({row(task, first), py::none(), blocked});
       task.anchor = {row(task, "tuned"), task.spec.bind(worker_.library)};
     } catch (const py::error_already_set& error) {
       if (is_input_error(error) || job_.records()) throw;
       task.unprepared = "entering its contenders raised " + describe(error);
-      task.contenders = {{row(task, first), py::none()}};
+      task.contenders = {{row(task, first), py::none(), blocked}};
     }
   }
 
-  void add_contenders(Task& task) const {
+  void add_contenders(Task& task, const std::string& blocked) const {
     const Case& spec = task.spec;
-    const std::string blocked = obstacle(task);
     const auto add = [&](const std::string& name, const py::object& function,
                          const std::string& skip = "") {
       task.contenders.push_back({row(task, name), function, blocked.empty() ? skip : blocked});

@@ -89,4 +89,5 @@ def run_trial(
     seconds = round(time.monotonic() - start)
     _assay("gate", report, *policy, "--out", verdict, codes=[0, 1, 3])
     found = score(planted, _paired_rows(report), json.loads(verdict.read_text()))
-    return {"kind": kind, "arguments": arguments, "seconds": seconds, **found}
+    commit = json.loads(report.read_text())["environment"]["commit"]
+    return {"kind": kind, "commit": commit, "arguments": arguments, "seconds": seconds, **found}

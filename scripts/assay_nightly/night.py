@@ -1,6 +1,5 @@
 """One nightly run: measure, gate, render, keep."""
 
-import re
 import shlex
 import shutil
 import sys
@@ -31,21 +30,27 @@ class Request:
     """Go to `assay run` as they are."""
 
 
-def _run_arguments(request: Request, history: History, policy: list[str]) -> list[str]:
+def _run(
+    request: Request, history: History, policy: list[str], report: Path
+) -> tuple[list[str], int]:
+    """Paired if it can be. Returns the arguments of `assay run`, and its exit code."""
     machine = foresee(request.device, request.ranks, request.size)
-    arguments = ["--device", request.device, "--size", request.size]
-    arguments += ["--ranks", str(machine["ranks"])]
-    is_paired = any(re.fullmatch("--against(-commit)?(=.*)?", word) for word in request.others)
-    if not is_paired and (kept := baseline_build(history.series(hardware_name(machine)))):
-        arguments += ["--against", kept]
-        is_paired = True
-    usual = 1 if is_paired else UNPAIRED_PROCESSES
-    arguments += ["--processes", str(usual if request.processes is None else request.processes)]
-    arguments += policy if is_paired else []
+    common = ["--device", request.device, "--size", request.size, "--ranks", str(machine["ranks"])]
     fetched = ROOT / "originals"
     if originals := request.originals or (fetched.is_dir() and as_typed(fetched)):
-        arguments += ["--originals", originals]
-    return arguments + request.others
+        common += ["--originals", originals]
+
+    def attempt(processes: int, *pairing: str) -> tuple[list[str], int]:
+        count = processes if request.processes is None else request.processes
+        arguments = [*common, *pairing, "--processes", str(count), *request.others]
+        return arguments, assay("run", "--out", report, *arguments)
+
+    if kept := baseline_build(history.series(hardware_name(machine))):
+        arguments, code = attempt(1, "--against", kept, *policy)
+        if code != BAD_INPUT:
+            return arguments, code
+        print("nightly: running again, without the baseline's build", file=sys.stderr)
+    return attempt(UNPAIRED_PROCESSES)
 
 
 def _render(run: Path, earlier: list[Path], judging: list[str]) -> bool:
@@ -102,9 +107,8 @@ def run_night(history: History, request: Request) -> int:
         if request.policy:
             policy = ["--policy", str(shutil.copyfile(request.policy, run / "policy.json"))]
         build()
-        arguments = _run_arguments(request, history, policy)
         report = run / "report.json"
-        run_code = assay("run", "--out", report, *arguments)
+        arguments, run_code = _run(request, history, policy, report)
         if run_code not in VERDICTS or not report.exists():
             raise Refusal(f"`assay run` ended with {run_code} and left nothing to judge")
         worlds: list[int] = []

@@ -42,8 +42,6 @@ def _verify_arguments(run_arguments: list[str], rows: list[dict[str, Any]]) -> l
         "--case",
         "--policy",
         "--against",
-        "--against-commit",
-        "--against-candidate",
     ):
         parser.add_argument(option)
     parser.add_argument("--candidate", action="append", default=[])

@@ -88,6 +88,11 @@ def test_each_row_gets_its_verdict_with_no_baseline_file(paired, utility, verdic
     assert [topic for name, topic in paired.findings if name == utility] == topics
 
 
+def test_a_new_row_that_cannot_run_here_is_not_missing(paired):
+    assert paired.statuses(utility="added_for_more_ranks") == {"skipped"}
+    assert "added_for_more_ranks" not in paired.verdicts
+
+
 def test_a_finding_says_what_the_run_could_see_and_how_to_repeat_it(paired, old):
     finding = paired.findings["slower", "time"]
     assert "could have seen a change of" in finding["reason"]
@@ -104,6 +109,7 @@ def test_a_crash_in_a_pair_fails_its_own_side(paired):
 def test_the_report_has_both_sides_and_names_their_builds(paired):
     (row,) = paired.measurements(utility="slower")
     assert len(row["pairs"]) in (3, 6, 12, 24)
+    assert all(pair["calls"] >= 16 for pair in row["pairs"])
     assert all(pair["seconds"] > 0.03 and pair["baseline_seconds"] > 0.01 for pair in row["pairs"])
     ours, theirs = paired.report["environment"], paired.report["baseline"]["environment"]
     assert (theirs["commit"], ours["method"]) == ("abc123", 2)
@@ -125,7 +131,7 @@ def test_fresh_processes_take_turns_in_random_order_while_the_other_is_stopped(p
 
 def test_every_format_shows_the_pairs(assay, paired, tmp_path):
     assert "against the baseline" in paired.out
-    for form, words in [("markdown", " pairs: +"), ("html", '"pairs":[['), ("junit", "abc123")]:
+    for form, words in [("markdown", " pairs)"), ("html", '"pairs":[['), ("junit", "abc123")]:
         assert assay("render", paired.file, "--format", form, "--out", tmp_path / form).code == 0
         assert words in (tmp_path / form).read_text()
 

@@ -181,9 +181,10 @@ def test_later_nights_run_against_the_accepted_build_and_few_others_are_kept(bui
 def test_a_build_that_cannot_run_is_rebuilt_or_the_night_says_that_it_is_unpaired(building):
     assert building(broken="folder") == 0
     assert building.option("run", "--against") == "built from abc123"
-    assert building(broken="folder commit") == 0
-    assert building.option("run", "--against") is None
-    assert "unpaired" in (building.latest / "summary.md").read_text()
+    for broken in ("folder commit", "worker"):
+        assert building(broken=broken) == 0
+        assert building.option("run", "--against") is None
+        assert "unpaired" in (building.latest / "summary.md").read_text()
     shutil.rmtree(building.kept)
     assert building() == 0
     assert building.option("run", "--against") == "built from abc123"
@@ -227,7 +228,9 @@ def test_other_arguments_reach_the_run_and_the_policy_reaches_the_gate(nightly):
     assert (nightly.latest / "policy.json").read_text() == "strict"
 
 
-@pytest.mark.parametrize("arguments", [["--out", "x"], ["--policy", "absent"], ["--history="]])
+@pytest.mark.parametrize(
+    "arguments", [["--out", "x"], ["--policy", "absent"], ["--history="], ["--against-commit=main"]]
+)
 def test_bad_usage_is_refused_before_the_build(nightly, arguments):
     assert nightly(*arguments) == 2
     assert nightly.log.read_text() == ""

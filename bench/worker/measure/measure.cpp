@@ -13,9 +13,8 @@ namespace {
 // the gate judges get more of the time than their yardsticks.
 constexpr double kSmallRoundSeconds = 0.03, kFullRoundSeconds = 0.1, kJudgedShare = 3;
 constexpr double kMostCalls = 200;
-// To meet a cost that only one call in many pays, a judged row gets at least so many over its
-// rounds, unless that makes them kPatience times as long.
-constexpr double kFewestCalls = 16, kPatience = 4;
+// Of a judged row in one process, to meet a cost that only one call in many pays.
+constexpr double kFewestCalls = 16;
 constexpr double kLongestHeadStart = 0.05;
 
 // More rounds are added until each judged time has this standard error, or the budget is spent.
@@ -54,8 +53,7 @@ class Rounds {
       timer_.call(*entry.contender);
       const double fit = (options.size == "full" ? kFullRoundSeconds : kSmallRoundSeconds) *
                          (is_judged ? kJudgedShare : 1) / (now() - start);
-      const double fewest =
-          is_judged ? std::min(std::ceil(kFewestCalls / options.rounds), kPatience * fit) : 1;
+      const double fewest = is_judged ? std::ceil(kFewestCalls / options.rounds) : 1;
       entry.calls = static_cast<int>(std::clamp(std::max(fit, fewest), 1.0, kMostCalls));
     });
     entry.calls = -static_cast<int>(worker_.ranks.max(-entry.calls));
@@ -65,8 +63,10 @@ class Rounds {
     const Contender& contender = *entry.contender;
     step(entry, [&] {
       int left = entry.calls;
-      const double seconds =
-          mean_seconds(entry.calls, [&] { return timer_.call(contender, last && --left == 0); });
+      const double seconds = mean_seconds(entry.calls, [&] {
+        worker_.begin(task_, contender);  // The timeout is for one call.
+        return timer_.call(contender, last && --left == 0);
+      });
       entry.measurement.seconds.push_back(seconds);
       if (last)
         inspect_(contender, with_leeway(task_, contender, timer_.inputs(), timer_.take_result()));

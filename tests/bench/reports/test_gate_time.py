@@ -201,6 +201,22 @@ def test_pairs_stand_for_the_times_of_a_stored_baseline_of_their_build(
     assert ("missing", "gone/tuned") in gate(report, stored).findings
 
 
+@pytest.mark.parametrize(("kind", "code"), [("raised", 0), ("hang", 3), ("crash", 3)])
+@pytest.mark.parametrize("was_timed", [False, True])
+def test_a_baseline_that_did_not_get_through_passes_nothing(gate, paired, kind, code, was_timed):
+    report = paired(whiten=[1] * 3, entropy=[1] * 3)
+    report["baseline"]["checks"][0].update(status="fail", kind=kind)
+    if not was_timed:
+        del report["baseline"]["measurements"][0]
+    assert gate(report, "own").code == code
+
+
+def test_a_baselines_ranks_that_could_not_start_are_a_doubt(gate, make, paired):
+    report = paired(whiten=[1] * 3)
+    report["baseline"]["checks"].append(make.check("assay", status="fail", kind="harness"))
+    assert gate(report, "own").code == 3
+
+
 def test_only_a_paired_report_needs_no_word_about_its_baseline(gate, make, paired):
     assert "--baseline" in gate(make.timed(TIMES), "own").err
     assert [gate(paired(whiten=[2] * 4), baseline).code for baseline in ("own", None)] == [1, 0]
