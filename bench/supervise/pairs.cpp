@@ -27,9 +27,7 @@ struct Lost {
 class Side {
  public:
   explicit Side(const Job& job)
-      : job_(job),
-
-        workers_(job, [this](int, const event::Event& event) {
+      : job_(job), workers_(job, [this](int, const event::Event& event) {
           if (const auto* timed = std::get_if<event::Timed>(&event))
             ranks_.push_back(timed->seconds);
         }) {}

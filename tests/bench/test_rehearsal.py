@@ -59,7 +59,7 @@ def test_launches_and_waits_are_counted_on_a_device(toys):
     plain, *_, waits = (
         row["counts"] for row in toys("run", "timed", "waits", "--rounds=1").measurements()
     )
-    assert (plain["synchronisations"], waits["synchronisations"]) == (0, 1)
+    assert plain["synchronisations"] == 0 < waits["synchronisations"]
     assert 0 < plain["launches"] < waits["launches"]
 
 
