@@ -114,7 +114,8 @@ Json describe(const Options& options) {
   Json out{{"command", options.times ? "run" : "verify"},
            {"originals", options.originals.empty() ? "goldens" : "live"}};
   described_fields(options, [&](const char* key, const auto& value) {
-    out[key] = Json(value) == "" ? Json() : Json(value);
+    Json& described = out[key] = value;
+    if (described.is_string() && described.get<std::string>().empty()) described = nullptr;
   });
   return out;
 }

@@ -84,8 +84,6 @@ using Counts = std::map<std::string, std::int64_t>;
 struct Pair {
   double seconds = 0, baseline_seconds = 0;
   int calls = 0;
-
-  double ratio() const { return seconds / baseline_seconds; }
 };
 
 struct Measurement {

@@ -79,7 +79,8 @@ class Pairing {
     std::optional<Side> ours, theirs;
     for (Measurement* m : rows) {
       progress_.show(fmt::format("pair {}: {}", m->pairs.size() + 1, m->row.id()));
-      if (!ours) ours.emplace(match.ours), theirs.emplace(match.theirs);
+      if (!ours) ours.emplace(match.ours);
+      if (!theirs) theirs.emplace(match.theirs);
       try {
         const auto looks = std::ranges::upper_bound(kLooks, std::ssize(m->pairs)) - kLooks.begin();
         const double seconds = match.ours.options.size == "full" ? kFullSeconds : kSmallSeconds;

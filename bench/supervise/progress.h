@@ -3,6 +3,7 @@
 #include <sys/ioctl.h>
 #include <unistd.h>
 
+#include <cstdio>
 #include <string>
 
 #include "bench/report/text.h"
@@ -21,8 +22,8 @@ class Progress {
     winsize size{};
     if (text == shown_ || ioctl(STDERR_FILENO, TIOCGWINSZ, &size) != 0) return;
     shown_ = text;
-    const std::size_t width = size.ws_col > 1 ? size.ws_col - 1 : 79;
-    fmt::print(stderr, "\r\033[K{}", printable(text).substr(0, width));
+    const int width = size.ws_col > 1 ? size.ws_col - 1 : 79;
+    std::fprintf(stderr, "\r\033[K%.*s", width, printable(text).c_str());
   }
 
  private:

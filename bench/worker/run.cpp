@@ -1,6 +1,7 @@
 #include "bench/worker/run.h"
 
 #include "bench/worker/candidate.h"
+#include "bench/worker/measure/affinity.h"
 #include "bench/worker/measure/measure.h"
 #include "bench/worker/measure/timer.h"
 #include "bench/worker/verify/verifier.h"
@@ -10,6 +11,11 @@ namespace {
 
 using Entries = std::vector<std::pair<const Task*, const Contender*>>;
 
+void prepare_for_a_workload(const Worker& worker, std::optional<ThreadsApart>& apart) {
+  import("assay_worker.garbage").attr("release_inputs")();
+  if (worker.device.is_cpu()) apart.emplace();
+}
+
 // Returns whether a check failed on this rank, and adds the rows that it timed to `measured`.
 bool run_task(const Worker& worker, const Task& task, Goldens& goldens, bool timed,
               Entries& measured) {
@@ -18,6 +24,8 @@ bool run_task(const Worker& worker, const Task& task, Goldens& goldens, bool tim
     has_failed |= result.check.status == Status::kFail;
     worker.send(result);
   };
+  std::optional<ThreadsApart> apart;
+  if (task.spec.is_workload) prepare_for_a_workload(worker, apart);
   std::optional<Verifier> verifier;
   std::vector<const Contender*> verified;
   for (const Contender& contender : task.contenders) {
@@ -91,6 +99,7 @@ void take_turns(const Worker& worker, std::vector<Task>& tasks) {
       rows[contender.row.id()] = {&task, &contender};
   }
   Guest guest(worker);
+  std::optional<ThreadsApart> apart;
   std::optional<Timer> timer;
   for (const Contender* last = nullptr;;) {
     const std::string id = worker.ranks.channel().receive();
@@ -99,9 +108,11 @@ void take_turns(const Worker& worker, std::vector<Task>& tasks) {
     const bool is_first = std::exchange(last, contender) != contender;
     if (!timer || &timer->task() != task) {
       timer.reset();
+      apart.reset();
       worker.device.release_cached_memory();  // The other side needs it.
       guest.admit(*task);
       worker.begin(*task);
+      prepare_for_a_workload(worker, apart);
       timer.emplace(worker, *task);
     }
     worker.begin(*task, *contender);

@@ -16,8 +16,6 @@
 namespace assay::python {
 namespace {
 
-using at::Tensor;
-
 bool holds(const py::handle& module, const std::string& adapter) {
   // The first is quick. AdaLoRA's `lora_A` holds parameters, and no modules.
   const py::object a = child(module, "lora_A"_name);

@@ -1,6 +1,7 @@
 """The main job: the catalog passes, and its workloads are timed and measured."""
 
 import json
+import os
 import re
 
 import pytest
@@ -37,6 +38,13 @@ def test_each_round_is_kept_with_its_floor(measured):
         assert len(row["seconds"]) == len(row["floor_rounds"]) == 5
         assert row["floor_seconds"] == sorted(row["floor_rounds"])[2]
         assert row["bytes_moved"] == 16 * 151_936 * 2
+
+
+def test_a_workloads_threads_are_kept_apart_and_new_ones_get_every_core(assay, tmp_path):
+    found, cores = tmp_path / "cores", sorted(os.sched_getaffinity(0))
+    assert assay("verify", ASSAY_CATALOG="cores_catalog", OMP_NUM_THREADS=2, CORES=found).code == 0
+    calling, started = json.loads(found.read_text())
+    assert (len(calling), started) == (max(1, len(cores) // 2), cores)
 
 
 def test_right_candidates_are_ranked_through_their_anchor(measured):

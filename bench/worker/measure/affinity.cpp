@@ -1,12 +1,14 @@
 #include "bench/worker/measure/affinity.h"
 
 #include <ATen/Parallel.h>
+#include <dlfcn.h>
 #include <fmt/format.h>
+#include <pthread.h>
 #include <sched.h>
 
 #include <algorithm>
+#include <atomic>
 #include <fstream>
-#include <map>
 #include <span>
 #include <string>
 #include <utility>
@@ -16,6 +18,9 @@
 
 namespace assay::bench {
 namespace {
+
+cpu_set_t all_cores;
+std::atomic<bool> are_apart = false;
 
 // Hyperthreads of one core are often numbered far apart.
 std::pair<int, int> socket_and_core(int processor) {
@@ -28,12 +33,9 @@ std::pair<int, int> socket_and_core(int processor) {
 
 // One of so many equal shares of the cores, or all of them if a share would have under `least`.
 cpu_set_t share_of(const cpu_set_t& cores, std::int64_t index, int shares, int least) {
-  static std::map<int, std::pair<int, int>> places;
   std::vector<std::pair<std::pair<int, int>, int>> allowed;
   for (int core = 0; core < CPU_SETSIZE; ++core) {
-    if (!CPU_ISSET(core, &cores)) continue;
-    if (!places.contains(core)) places[core] = socket_and_core(core);
-    allowed.emplace_back(places[core], core);
+    if (CPU_ISSET(core, &cores)) allowed.emplace_back(socket_and_core(core), core);
   }
   const std::size_t size = allowed.size() / shares;
   if (std::cmp_less(size, least)) return cores;
@@ -63,14 +65,20 @@ void pin_rank(const Job& job, int rank) {
 }
 
 ThreadsApart::ThreadsApart() {
-  sched_getaffinity(0, sizeof all_, &all_);
+  sched_getaffinity(0, sizeof all_cores, &all_cores);
   const int threads = at::get_num_threads();
   std::vector<cpu_set_t> shares(threads);
   for (int thread = 0; thread < threads; ++thread)
-    shares[thread] = share_of(all_, thread, threads, 1);
+    shares[thread] = share_of(all_cores, thread, threads, 1);
   in_parallel(threads, 1, [&](std::int64_t thread, std::int64_t) {
-    sched_setaffinity(0, sizeof all_, &shares[thread]);
+    sched_setaffinity(0, sizeof all_cores, &shares[thread]);
   });
+  are_apart = true;
+}
+
+ThreadsApart::~ThreadsApart() {
+  are_apart = false;
+  sched_setaffinity(0, sizeof all_cores, &all_cores);
 }
 
 void yield_cores() {
@@ -78,3 +86,20 @@ void yield_cores() {
 }
 
 }  // namespace assay::bench
+
+// A new thread would inherit the share of the one that starts it.
+extern "C" [[gnu::visibility("default")]] int pthread_create(pthread_t* thread,
+                                                             const pthread_attr_t* attributes,
+                                                             void* (*body)(void*),
+                                                             void* argument) noexcept {
+  using namespace assay::bench;
+  static const auto create =
+      reinterpret_cast<decltype(&pthread_create)>(dlsym(RTLD_NEXT, "pthread_create"));
+  if (!are_apart) return create(thread, attributes, body, argument);
+  cpu_set_t own{};
+  sched_getaffinity(0, sizeof own, &own);
+  sched_setaffinity(0, sizeof all_cores, &all_cores);
+  const int error = create(thread, attributes, body, argument);
+  sched_setaffinity(0, sizeof own, &own);
+  return error;
+}

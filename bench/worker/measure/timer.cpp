@@ -20,19 +20,12 @@ std::int64_t bytes_read() {
   return all - std::exchange(own, own + std::ssize(text));
 }
 
-const Task& after_collecting(const Task& task) {
-  import("assay_worker.garbage").attr("release_inputs")();
-  return task;
-}
-
 }  // namespace
 
 Timer::Timer(const Worker& worker, const Task& task)
-    : worker_(worker),
-      task_(after_collecting(task)),
-      inputs_(worker, task),
-      probe_(MemoryProbe::of(worker.device)) {
+    : worker_(worker), task_(task), inputs_(worker, task), probe_(MemoryProbe::of(worker.device)) {
   steady_the_heap();
+  if (worker.device.is_cpu()) heap_.emplace();
 }
 
 void Timer::reset(bool judged) {
@@ -48,15 +41,9 @@ void Timer::drive(const Contender& contender) {
 double Timer::call(const Contender& contender, bool judged, double head_start) {
   constexpr double kShortest = 1e-9;  // A device's clock is coarse, and a time must be positive.
   reset(judged);
-  if (worker_.device.is_cpu()) {
-    const ThreadsApart apart;
-    if (!heap_) heap_.emplace();
-    heap_->shuffle();
-    if (moves_bytes_) probe_.flush_caches();
-    yield_cores();
-  } else if (moves_bytes_) {
-    probe_.flush_caches();
-  }
+  if (heap_) heap_->shuffle();
+  if (moves_bytes_) probe_.flush_caches();
+  if (worker_.device.is_cpu()) yield_cores();
   worker_.device.synchronize();
   worker_.ranks.barrier();
   if (head_start > 0) worker_.device.delay(head_start);
