@@ -21,6 +21,7 @@ namespace {
 
 cpu_set_t all_cores;
 std::atomic<bool> are_apart = false;
+bool shares_with_ranks = false;  // Then the first threads of all ranks would meet on one core.
 
 // Hyperthreads of one core are often numbered far apart.
 std::pair<int, int> socket_and_core(int processor) {
@@ -51,7 +52,9 @@ cpu_set_t share_of(const cpu_set_t& cores, std::int64_t index, int shares, int l
 void pin_rank(const Job& job, int rank) {
   cpu_set_t cores{};
   sched_getaffinity(0, sizeof cores, &cores);
+  const int allowed = CPU_COUNT(&cores);
   cores = share_of(cores, rank, job.world(), at::get_num_threads());
+  shares_with_ranks = job.world() > 1 && (job.external || CPU_COUNT(&cores) == allowed);
   for (const pid_t thread : all_threads()) {
     // The user's own torchrun may have placed its ranks already.
     if (!job.external) sched_setaffinity(thread, sizeof cores, &cores);
@@ -66,6 +69,7 @@ void pin_rank(const Job& job, int rank) {
 
 ThreadsApart::ThreadsApart() {
   sched_getaffinity(0, sizeof all_cores, &all_cores);
+  if (shares_with_ranks) return;
   const int threads = at::get_num_threads();
   std::vector<cpu_set_t> shares(threads);
   for (int thread = 0; thread < threads; ++thread)
