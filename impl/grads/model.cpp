@@ -63,14 +63,15 @@ class ParameterWalk {
 
 // A model may choose its own parameters. Those that are not its modules' are named by their place.
 ParameterWalk parameters_of(const py::object& model) {
-  const py::object base = import("torch.nn").attr("Module");
-  const auto inherits = [&](const char* name) {
+  const py::object base = loaded_class("torch.nn", "Module");
+  const auto inherits = [&](const py::handle& name) {
     const py::object method = py::getattr(model, name, py::none());
-    return py::getattr(method, "__func__", py::none()).is(base.attr(name));
+    return py::getattr(method, "__func__"_name, py::none()).is(base.attr(name));
   };
   ParameterWalk walk;
   if (py::isinstance(model, base)) walk.visit(model, "");
-  if (inherits("parameters") && inherits("named_parameters") && inherits("named_modules")) {
+  if (inherits("parameters"_name) && inherits("named_parameters"_name) &&
+      inherits("named_modules"_name)) {
     return walk;
   }
   std::unordered_map<PyObject*, std::string> names;
@@ -102,7 +103,7 @@ class DTensorReader {
  public:
   // Nothing on a rank outside the mesh.
   std::optional<Read> read(const py::object& grad) {
-    if (!py::isinstance(grad, dtensor_)) return Read{{unwrap(grad)}};
+    if (!is_a(grad, dtensor_)) return Read{{unwrap(grad)}};
     const py::object spec = grad.attr("_spec"_name), device_mesh = spec.attr("mesh"_name);
     const Mesh& mesh = describe(device_mesh);
     Read found{{unwrap(grad.attr("_local_tensor"_name))}, 1, device_mesh};
@@ -131,6 +132,7 @@ class DTensorReader {
 
   // The result of a functional collective may still be on its way.
   static at::Tensor unwrap(const py::object& tensor) {
+    if (THPVariable_CheckExact(tensor.ptr())) return THPVariable_Unpack(tensor.ptr());
     return (py::hasattr(tensor, "trigger_wait") ? tensor.attr("trigger_wait")() : tensor)
         .cast<at::Tensor>();
   }
@@ -155,12 +157,12 @@ class DTensorReader {
     return meshes_[mesh.ptr()] = std::move(facts);
   }
 
-  const py::object dtensor_ = import("torch.distributed.tensor").attr("DTensor");
-  const py::module_ placements_ = import("torch.distributed.tensor.placement_types");
-  const py::object shard_ = placements_.attr("Shard");
-  const py::object strided_shard_ = placements_.attr("_StridedShard");
-  const py::object replicate_ = placements_.attr("Replicate");
-  const py::object partial_ = placements_.attr("Partial");
+  const py::object dtensor_ = loaded_class("torch.distributed.tensor", "DTensor");
+  static constexpr const char* kPlacements = "torch.distributed.tensor.placement_types";
+  const py::object shard_ = loaded_class(kPlacements, "Shard");
+  const py::object strided_shard_ = loaded_class(kPlacements, "_StridedShard");
+  const py::object replicate_ = loaded_class(kPlacements, "Replicate");
+  const py::object partial_ = loaded_class(kPlacements, "Partial");
   std::unordered_map<PyObject*, Mesh> meshes_;
 };
 

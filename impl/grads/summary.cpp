@@ -11,6 +11,7 @@
 #include <limits>
 
 #include "assay/grads/batches.h"
+#include "assay/operator/tensors.h"
 
 namespace assay::grads {
 namespace {
@@ -37,14 +38,42 @@ std::pair<double, double> epsilon_and_least(at::ScalarType dtype) {
                         at::kBFloat16);
 }
 
-// Evenly spaced along the diagonal, so they are the same elements whatever the strides.
-Tensor sample_of(const Tensor& numbers) {
-  int64_t count = 1, stride = 0;
-  for (const int64_t size : numbers.sizes()) count = std::clamp(size, count, kSlots);
-  for (int64_t dim = 0; count > 1 && dim < numbers.dim(); ++dim) {
-    stride += (numbers.size(dim) - 1) / (count - 1) * numbers.stride(dim);
+// Elements that are evenly spaced along the diagonal, so they are the same whatever the strides.
+// Each is added to a slot of the sketch, with a weight.
+class Sample {
+ public:
+  explicit Sample(const Part& part) : signs_(part.id() >> 1) {
+    const Tensor& numbers = part.numbers;
+    for (const int64_t size : numbers.sizes()) count = std::clamp(size, count, kSlots);
+    for (int64_t dim = 0; count > 1 && dim < numbers.dim(); ++dim) {
+      stride += (numbers.size(dim) - 1) / (count - 1) * numbers.stride(dim);
+    }
+    weight_ = std::sqrt(static_cast<double>(numbers.numel()) / static_cast<double>(count));
   }
-  return numbers.as_strided({count}, {stride});
+
+  int64_t slot(int64_t i) const { return static_cast<int64_t>(((signs_ >> kSlots) + i) % kSlots); }
+  double weight(int64_t i) const { return (signs_ >> i & 1) != 0 ? weight_ : -weight_; }
+
+  int64_t count = 1, stride = 0;
+
+ private:
+  Hash signs_;
+  double weight_ = 0;
+};
+
+// On the CPU, a view of each sample would cost far more than reading it.
+bool add_directly(const Part& part, Summary& summary) {
+  const Tensor& numbers = part.numbers;
+  if (!numbers.is_cpu() || numbers.is_neg() || !is_kernel_dtype(numbers.scalar_type()))
+    return false;
+  const Sample sample(part);
+  const void* data = numbers.const_data_ptr();
+  const DType dtype = kernel_dtype(numbers.scalar_type());
+  for (int64_t i = 0; i < sample.count; ++i) {
+    summary.sketch[sample.slot(i)] +=
+        sample.weight(i) * load_element<double>(data, dtype, i * sample.stride);
+  }
+  return true;
 }
 
 // The samples of one device and dtype, with the slot that each is added to, and its weight there.
@@ -54,12 +83,11 @@ struct Samples {
   std::vector<double> weights;
 
   void add(const Part& part) {
-    const int64_t count = views.emplace_back(sample_of(part.numbers)).numel();
-    const double weight = std::sqrt(static_cast<double>(part.numbers.numel()) / count);
-    const Hash signs = part.id() >> 1, first = signs >> kSlots;
-    for (int64_t i = 0; i < count; ++i) {
-      slots.push_back(kSketchAt + static_cast<int64_t>((first + i) % kSlots));
-      weights.push_back((signs >> i & 1) != 0 ? weight : -weight);
+    const Sample sample(part);
+    views.push_back(part.numbers.as_strided({sample.count}, {sample.stride}));
+    for (int64_t i = 0; i < sample.count; ++i) {
+      slots.push_back(kSketchAt + sample.slot(i));
+      weights.push_back(sample.weight(i));
     }
   }
 
@@ -111,7 +139,8 @@ Tensor summarize(Parts parts, at::Device device) {
     summary.epsilon = std::max(summary.epsilon, epsilon);
     summary.underflow += static_cast<double>(local.numel()) * std::pow(epsilon * least, 2);
     // Copies of a sparse gradient need not store the same zeros.
-    if (numbers.numel() == 0 || local.layout() != at::kStrided) continue;
+    if (numbers.numel() == 0 || local.layout() != at::kStrided || add_directly(*part, summary))
+      continue;
     const auto alike = std::ranges::find_if(samples, [&](const Samples& some) {
       return some.views[0].device() == numbers.device() && some.views[0].dtype() == numbers.dtype();
     });
