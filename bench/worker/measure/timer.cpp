@@ -31,7 +31,6 @@ Timer::Timer(const Worker& worker, const Task& task)
 void Timer::reset(bool judged) {
   take_result();
   inputs_.renew(judged);
-  if (spec_.reset) inputs_.apply(spec_.reset);
 }
 
 void Timer::drive(const Contender& contender) {

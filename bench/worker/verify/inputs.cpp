@@ -67,9 +67,14 @@ Observation Inputs::arguments() const {
   return all;
 }
 
-Observation Inputs::memory() const {
+Observation Inputs::leaves() const {
   Observation all = arguments();
   for (Leaf& leaf : observe(call_.attr("held"), "held")) all.push_back(std::move(leaf));
+  return all;
+}
+
+Observation Inputs::memory() const {
+  Observation all = leaves();
   for (Leaf& leaf : all) {
     if (!leaf.values.defined()) continue;
     if (leaf.form.starts_with("float")) {  // A Python float, which cannot be refilled.

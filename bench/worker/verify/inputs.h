@@ -27,7 +27,9 @@ class Inputs {
   // Whether a recording on the CPU had this digest, though these inputs may name their device.
   bool were_recorded_as(const std::string& recorded, const Device& device) const;
 
-  // The forms of the arguments and held tensors, and a copy of all the memory behind them.
+  // The arguments and held tensors.
+  Observation leaves() const;
+  // Their forms, and a copy of all the memory behind them.
   Observation snapshot() const;
   // What differs from the snapshot, if anything.
   std::optional<std::string> change_since(const Observation& snapshot) const;

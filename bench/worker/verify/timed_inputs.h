@@ -6,24 +6,26 @@
 
 namespace assay::bench {
 
-// A workload's arguments, with values that no contender has seen in any call before. So a cache
-// keyed on their content saves no time, and one keyed on anything else gives a wrong last result.
+// A workload's arguments, with rows that no contender has seen in any call before. So a cache keyed
+// on their content saves no time, and one keyed on anything else gives a wrong last result.
 class TimedInputs : public Inputs {
  public:
   static constexpr int kLastVariant = 2;
 
   TimedInputs(const Worker& worker, const Task& task);
 
-  // In place: the first values but for one word, another each time, or else the last values.
+  // Resets the workload, and moves its tensors to other addresses. They get the first values but
+  // for a few columns, others each time, or else the last values.
   void renew(bool last);
 
  private:
-  struct Bytes {
-    at::Tensor mine, theirs;
-  };
+  using Pairs = std::vector<std::pair<at::Tensor, at::Tensor>>;
 
-  std::vector<Bytes> whole_;  // The largest first.
-  std::vector<Bytes> exchanged_;
+  void change_every_row();
+
+  const Case& spec_;
+  Pairs whole_;    // Each storage, and the last values for it.
+  Pairs changed_;  // What differs from the first values, and those.
   std::int64_t calls_ = 0;
 };
 
