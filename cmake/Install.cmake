@@ -10,13 +10,14 @@ install(TARGETS assay_python DESTINATION torch_assay)
 install(TARGETS assay assay-worker DESTINATION torch_assay/bin)
 
 install(DIRECTORY impl/python/torch_assay bench/assay_catalog bench/assay_launcher
-                  bench/worker/assay_worker reference/assay_reference
+                  bench/worker/assay_worker reference/assay_reference scripts/assay_nightly
         DESTINATION . PATTERN __pycache__ EXCLUDE)
 install(DIRECTORY bench/records/ DESTINATION assay_records PATTERN __pycache__ EXCLUDE)
 install(FILES bench/supervise/assay_builds.py DESTINATION .)
 install(DIRECTORY golden DESTINATION torch_assay)
 install(FILES examples/entropy.py examples/entropy_triton.py examples/entropy.cu examples/ppo.py
         DESTINATION torch_assay/examples)
+install(DIRECTORY examples/own_operator DESTINATION torch_assay/examples PATTERN __pycache__ EXCLUDE)
 install(FILES "${ASSAY_PACKAGE}/torch_version.txt" reports/report.schema.json
               reports/policy.schema.json reports/verdict.schema.json reports/default.policy.json
               reports/release.policy.json

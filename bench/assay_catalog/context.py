@@ -39,8 +39,6 @@ class Context:
     """A folder that the ranks of one machine share, and that is removed after the run."""
     fill: Callable[[Tensor, int, bool, float, float], None]
     """The harness's generator: `fill(out, seed, normal, scale, shift)`."""
-    secret: str = ""
-    """For a candidate, a text that differs in every run. It seeds what no one may know before."""
     draws: int = 0
 
     def folder(self, name: str) -> Path:

@@ -19,6 +19,9 @@ DEVICES = ("cpu", "cuda")
 ANY_WORLD = range(1, 1 << 31)
 TWO_OR_MORE = range(2, 1 << 31)
 
+INVALID = "the candidate got an invalid argument"
+OUT_OF_RANGE = "the candidate got values beyond float32's range"
+
 
 class Call:
     """The arguments of one call. Tensors among them are watched for changes, and refilled."""
@@ -42,7 +45,7 @@ class Call:
 
 
 class Bound(NamedTuple):
-    """The error allowed against the exact version."""
+    """The error allowed to `tuned` and `aten`. Others may also err as careful float32 does."""
 
     ulps: float = 0.0
     """Units in the last place of the result's dtype."""
@@ -55,6 +58,8 @@ class Tolerance(NamedTuple):
 
     absolute: float = 0.0
     relative: float = 0.0
+    terms: float = 0.0
+    """Epsilons of the case's dtype, times the size of the terms summed."""
 
 
 @dataclass(frozen=True)
@@ -68,6 +73,23 @@ class Divergence:
     """The original hangs, aborts or returns uninitialised memory: only `record` runs it."""
     certain: bool = True
     """False where it depends on the data. Only a case without a golden may say so."""
+
+
+class Instead(NamedTuple):
+    """From a `leeway`: what to compare, and its exact version for the contender's own choices."""
+
+    result: Any
+    exact: Any
+
+
+class Support(NamedTuple):
+    """What a candidate takes."""
+
+    dtypes: Sequence[str] = ()
+    """Empty for all."""
+    layout: str = "strided"
+    gradients: bool = True
+    lacks: Callable[[Sequence[str]], Sequence[str]] = lambda keywords: ()
 
 
 def call(utility: Function, /, *args: Any, **kwargs: Any) -> Any:
@@ -101,8 +123,11 @@ class Case:
     """Keywords in use that the original lacks, or a phrase. Such a case has no golden."""
     promise: str | None = None
     """What assay promises here and the original does not, if that is all. Candidates skip it."""
+    excuse: str | None = None
+    """Why a candidate's failure here is only noted. A case that `raises` needs none."""
     leeway: Function | None = None
-    """`leeway(result, *args, **kwargs)` redoes in assay's way what a candidate may do its own."""
+    """`leeway(result, *args, **kwargs)` redoes in assay's way what a candidate may do its own, or
+    returns an `Instead`."""
     mutates: bool = False
     """Changing the inputs is the job, so `drive` must return the changed values."""
     devices: Sequence[str] = DEVICES
@@ -116,6 +141,15 @@ class Case:
     """Returns why the case cannot run on this machine, if it cannot."""
     golden: bool = True
     """False for a user's inputs, for a series of calls, and where the original's choice varies."""
+    original: bool = True
+    """False where the original is not run either."""
+    repeated: bool = True
+    """Whether a second call, on new values, looks for a cached result."""
+    parameters: Sequence[str] = ()
+    """The names of the positional arguments, where `drive` does not show them."""
+    choices: str = ""
+    about: str = ""
+    """Of an input that was made from a description: its choices in JSON, and in words."""
 
     @property
     def key(self) -> str:
@@ -123,7 +157,15 @@ class Case:
 
     @property
     def has_golden(self) -> bool:
-        return self.golden and not self.additions and "cpu" in self.devices
+        return self.golden and self.has_original and "cpu" in self.devices
+
+    @property
+    def has_original(self) -> bool:
+        return self.original and not self.additions
+
+    @property
+    def excused(self) -> str | None:
+        return self.excuse or (INVALID if self.raises else None)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -182,12 +224,22 @@ class Record:
     """The cases and workloads that `--model` adds."""
     custom: Custom | None = None
     """Without it, `--shape`, `--dtype` and `--inputs` are refused."""
+    retired: Mapping[str, str | None] = field(default_factory=dict)
+    """The keys of deleted cases, each with that of a case in which its saved inputs replay."""
+    reference: Function | None = None
+    """Takes the place of the original, for an operator that is not one of assay's."""
     bind: Callable[[Any], Function] | None = None
     """Makes the contender from a namespace of utilities, where its name alone is not enough."""
     bind_original: Callable[[Any], Function] | None = None
     """The same for the originals alone: how their users would do an addition's job."""
     bind_candidate: Callable[[Any], Function] | None = None
     """The same for a candidate, whose namespace has assay's versions of the other utilities."""
+
+    def function(self) -> Function:
+        """One that has the utility's signature."""
+        import torch_assay
+
+        return self.reference or getattr(torch_assay, self.utility)
 
     def enter(self, candidate: Function) -> Function:
         """The contender for a function that has the original's signature."""

@@ -3,72 +3,38 @@
 They have no golden: each call is like one that has, and there would be hundreds to store.
 """
 
-import random
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
 from torch import Tensor
 
 from .context import Context
-from .record import Call, Case, Function, Shape, shape_name
+from .record import Call, Case, Function, Shape
 
 CALLS = 40
+RETIRED = ("many sizes/float32", "unforeseen sizes/float32")
+"""Series of calls that older baselines have. Described cases took their place."""
 
-_AROUND_POWERS = sorted({2**power + step for power in range(1, 14) for step in (-1, 0, 1)})
-_BETWEEN_POWERS = [11, 24, 48, 90, 192, 333, 768, 1234, 3000, 6144, 10_007, 20_480, 32_003]
-LENGTHS = [*_AROUND_POWERS, *_BETWEEN_POWERS]
-"""Kernels choose their block size by the length, so these reach each choice and its edges."""
-
-# A GPU's grid has at most 65,535 blocks in its second and third dimensions.
-_SHAPES = [*((1 + i % 3, length) for i, length in enumerate(LENGTHS)), (66_000, 2)]
-
-Steps = Mapping[str, Shape]
-"""The shape of each call, by the name that a failure gives it."""
 At = Callable[[Shape], Case]
 """Makes a case whose main input has this shape."""
 
 
-def _in_turn(name: str, at: At, exact: Function, shapes: Callable[[Context], Steps]) -> Case:
-    any_step = at((1, 1))
-
-    def inputs(context: Context) -> Call:
-        calls = {label: at(shape).inputs(context) for label, shape in shapes(context).items()}
-        return Call({label: (call.args, call.kwargs) for label, call in calls.items()})
-
-    def drive(utility: Function, calls: Any) -> dict[str, Any]:
-        return {label: any_step.drive(utility, *a, **k) for label, (a, k) in calls.items()}
-
-    def right(calls: Any) -> dict[str, Any]:
-        return {label: (any_step.exact or exact)(*a, **k) for label, (a, k) in calls.items()}
-
-    return Case(name, inputs, any_step.dtype, drive=drive, exact=right, golden=False)
-
-
-def _by_name(shapes: Iterable[Shape]) -> Steps:
-    return {shape_name(shape): shape for shape in shapes}
-
-
-def many_sizes(at: At, exact: Function, name: str = "many sizes") -> Case:
-    """For a kernel that is right only at the sizes that its author tried."""
-    return _in_turn(name, at, exact, lambda _: _by_name(_SHAPES))
-
-
-def unforeseen_shapes(secret: str) -> list[Shape]:
-    """A length in each of several octaves. Python promises the same `random()` everywhere."""
-    draw = random.Random(secret).random
-    return [(1 + int(draw() * 4), int(2**power * (1 + draw()))) for power in range(4, 16, 2)]
-
-
-def unforeseen_sizes(at: At, exact: Function) -> Case:
-    """For a kernel that was fitted to this catalog. A failure names the shape, for `--shape`."""
-    return _in_turn("unforeseen sizes", at, exact, lambda c: _by_name(unforeseen_shapes(c.secret)))
-
-
 def many_calls(at: At, exact: Function) -> Case:
     """For a kernel that goes wrong once it has warmed up, as an autotuner or a graph can."""
-    steps = {f"call {i + 1}": (2, 43) for i in range(CALLS)}
-    return _in_turn("many calls", at, exact, lambda _: steps)
+    step = at((2, 43))
+
+    def inputs(context: Context) -> Call:
+        calls = (step.inputs(context) for _ in range(CALLS))
+        return Call({f"call {i + 1}": (call.args, call.kwargs) for i, call in enumerate(calls)})
+
+    def drive(utility: Function, calls: Any) -> dict[str, Any]:
+        return {label: step.drive(utility, *a, **k) for label, (a, k) in calls.items()}
+
+    def right(calls: Any) -> dict[str, Any]:
+        return {label: (step.exact or exact)(*a, **k) for label, (a, k) in calls.items()}
+
+    return Case("many calls", inputs, step.dtype, drive=drive, exact=right, golden=False)
 
 
 def one_element_changed(case: Case, exact: Function, pick: Function, value: float) -> Case:
@@ -115,8 +81,6 @@ def another_call_first(case: Case) -> Case:
 
 
 def cases(at: At, exact: Function, pick: Function, value: float) -> Iterator[Case]:
-    """All of them. `value` must stand out among the others, so that it changes the result."""
-    yield many_sizes(at, exact)
-    yield unforeseen_sizes(at, exact)
+    """Both. `value` must stand out among the others, so that it changes the result."""
     yield many_calls(at, exact)
     yield one_element_changed(at((5, 8009)), exact, pick, value)

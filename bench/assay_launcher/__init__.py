@@ -1,5 +1,6 @@
 """The installed `assay` command. It hands over to the program without importing Torch."""
 
+import importlib
 import os
 import runpy
 import sys
@@ -18,4 +19,7 @@ def main() -> int:
     folders = [str(torch / "lib"), os.getenv("LD_LIBRARY_PATH"), sysconfig.get_config_var("LIBDIR")]
     os.environ["LD_LIBRARY_PATH"] = os.pathsep.join(filter(None, folders))
     os.environ["ASSAY_PYTHON"] = sys.executable
+    if sys.argv[1:2] == ["nightly"]:
+        del sys.argv[1]
+        return importlib.import_module("assay_nightly.command").main()
     os.execv(package / "bin" / "assay", ["assay", *sys.argv[1:]])

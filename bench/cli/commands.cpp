@@ -30,10 +30,8 @@ ExitCode run_command(Job job, const std::string& out, const std::string& policy)
 
 ExitCode record_command(Job job, std::optional<int> only_ranks) {
   const bool checks = job.step == Step::kCheckGoldens;
-  if (job.options.originals.empty()) {
-    throw InputError("record needs the originals: pass --originals DIR or set ASSAY_ORIGINALS");
-  }
-  if (!checks) require_writable(fs::path(job.options.goldens) / "any.json");
+  if (!checks && !job.options.goldens.empty())
+    require_writable(fs::path(job.options.goldens) / "any.json");
   const TemporaryFolder scratch;
   job.scratch = scratch.path();
   job.options.device = "cpu";
@@ -62,11 +60,13 @@ ExitCode record_command(Job job, std::optional<int> only_ranks) {
     return kFailed;
   }
   throw_if_interrupted();
+  const fs::path folder = report.environment.at("goldens");
   for (const fs::directory_entry& file : fs::directory_iterator(staged)) {
-    write_atomically(job.options.goldens / file.path().filename(), read_file(file, kMaxJsonBytes));
+    fs::create_directory(folder);
+    write_atomically(folder / file.path().filename(), read_file(file, kMaxJsonBytes));
   }
   fmt::print("{} goldens {}\n", agreed,
-             checks ? "agree with the originals" : "written to " + job.options.goldens);
+             checks ? "agree with the originals" : "written to " + folder.string());
   return agreed > 0 ? kPassed : kCannotJudge;
 }
 

@@ -2,6 +2,7 @@
 
 #include <CLI/CLI.hpp>
 #include <csignal>
+#include <random>
 
 #include "bench/cli/commands.h"
 #include "bench/cli/judging.h"
@@ -23,6 +24,9 @@ struct Typed {
 CLI::App* add_command(CLI::App& app, const char* name, const char* summary, Typed& typed) {
   CLI::App* command = app.add_subcommand(name, summary);
   command->add_option("NAME", typed.options.names, "A utility, a family or a glob (default: all)");
+  command->add_option("--catalog", typed.options.catalog, "Your own operators, in place of assay's")
+      ->type_name("FILE.py|MODULE")
+      ->check(not_empty);
   return command;
 }
 
@@ -31,7 +35,7 @@ void add_oracle_options(CLI::App& command, Typed& typed) {
   command.add_option("--originals", options.originals, "The folder with the five original files")
       ->envname("ASSAY_ORIGINALS")
       ->type_name("DIR");
-  command.add_option("--goldens", options.goldens, "Goldens other than assay's own")
+  command.add_option("--goldens", options.goldens, "Goldens other than the catalog's own")
       ->type_name("DIR")
       ->check(not_empty);
   command
@@ -124,6 +128,7 @@ void add_run_options(CLI::App& command, Typed& typed) {
       ->check(not_empty);
   command.add_option("--case", options.cases, "Only the cases with this name or glob; repeatable")
       ->allow_extra_args(false);
+  command.add_option("--seed", options.seed, "Of the drawn cases (default: a new one)");
   command.add_flag("--compiled", options.compiled,
                    "Add torch.compile of the original to workloads");
   command.add_flag("--peers", options.peers,
@@ -135,7 +140,8 @@ void add_run_options(CLI::App& command, Typed& typed) {
 void add_pairing_options(CLI::App& run, Typed& typed) {
   Against& against = typed.options.against;
   run.option_defaults()->group("Paired timing");
-  run.add_option("--against", against.folder, "Take turns with the torch_assay in this folder")
+  run.add_option("--against", against.folder,
+                 "Take turns with the torch_assay, or your older checkout, in this folder")
       ->type_name("DIR")
       ->check(not_empty)
       ->excludes("--replay");
@@ -194,9 +200,12 @@ ExitCode dispatch(const std::string& command, const Typed& typed) {
 
 int run_program(int argc, char** argv) {
   Typed typed;
+  typed.options.seed = std::random_device()();
   CLI::App app("Proves training utilities right, and measures them.", "assay");
   app.set_version_flag("--version", ASSAY_VERSION);
   app.require_subcommand(0, 1);
+  app.footer(
+      "`assay nightly` runs, gates and renders in one. In a checkout, it is scripts/nightly.");
 
   CLI::App* run = add_command(app, "run", "Verify, time, and measure memory", typed);
   add_run_options(*run, typed);
@@ -216,12 +225,18 @@ int run_program(int argc, char** argv) {
   add_run_options(*add_command(app, "verify", "Verify only", typed), typed);
   add_command(app, "list", "Show the catalog", typed)
       ->add_flag("--json", typed.json, "As an array of objects");
-  CLI::App* record = add_command(app, "record", "Write the goldens from the originals", typed);
+  CLI::App* record =
+      add_command(app, "record", "Write the goldens from the originals or references", typed);
   add_oracle_options(*record, typed);
   record->add_flag("--check", typed.check, "Write nothing: check that they still agree");
   record->add_option("--ranks", typed.ranks, "Of the distributed cases, only this world size")
       ->check(CLI::Range(1, kLargestRecordedWorld));
   Judging judging(app);
+  for (const char* name : {"gate", "render"}) {
+    app.get_subcommand(name)
+        ->add_option("--catalog", typed.options.catalog, "Not needed: a report is judged by itself")
+        ->type_name("FILE.py|MODULE");
+  }
 
   try {
     app.parse(argc, argv);

@@ -25,7 +25,7 @@ class RowComparison {
   void checks(const Check* before, const Check* after) {
     if (after != nullptr && !after->row.is_judged()) after = nullptr;
     if (ran(after) && after->status == Status::kFail) return mark(Change::kRegressed);
-    if (!ran(before)) return;
+    if (!ran(before) || (after != nullptr && !after->note.empty())) return;
     if (after == nullptr) return miss("it is in the baseline, and missing from this report");
     if (!ran(after)) return miss("it ran in the baseline, and is now skipped: " + after->reason);
     if (const auto difference = incomparable(after->row, before->row)) {
@@ -169,12 +169,19 @@ std::vector<RowVerdict> compare_rows(const Index& report, const Baseline& baseli
     return m.row.is_judged() && side_of(m.row.id()).measurement(m.row.id());
   });
 
+  const Json retired = report.report().fact("retired");
+  const auto is_retired = [&](const Row& row) {
+    return std::find(retired.begin(), retired.end(), row.utility + '/' + row.case_key()) !=
+           retired.end();
+  };
+
   std::vector<RowVerdict> verdicts;
   bool has_unlike_times = false;
   for (const Row* row : rows_that_ran(report.report(), baseline)) {
     const std::string id = row->id();
+    if (report.check(id) == nullptr && is_retired(*row)) continue;
     const Index& side = side_of(id);
-    const Measurement *before = side.measurement(id), *after = report.measurement(id);
+    const Measurement *before = side.trusted(id), *after = report.trusted(id);
     const Thresholds limits = policy.thresholds_for(*row);
     RowComparison comparison(*row, limits, findings);
     const bool is_lost = &side == &paired && comparison.lost_baseline(side.check(id));

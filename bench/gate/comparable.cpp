@@ -61,10 +61,13 @@ std::string unlike_methods(const Report& report, const Report& baseline) {
 }
 
 bool have_one_build(const Report& a, const Report& b) {
-  const Json build = a.fact("build"), commit = a.fact("commit");
-  const bool is_clean = commit.is_string() && !commit.get<std::string>().ends_with("-dirty");
-  return (build.is_string() && build == b.fact("build")) ||
-         (is_clean && commit == b.fact("commit"));
+  const auto is_one = [&](const char* key) {
+    const Json mark = a.fact(key);
+    return mark.is_string() && !mark.get<std::string>().ends_with("-dirty") && mark == b.fact(key);
+  };
+  if (a.fact("catalog").is_string() && a.fact("user_commit").is_string())
+    return is_one("user_commit");
+  return is_one("build") || is_one("commit");
 }
 
 std::optional<std::string> incomparable(const Row& row, const Row& baseline) {

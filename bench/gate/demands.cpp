@@ -88,7 +88,8 @@ std::string requirement(const Coverage& coverage) {
 void judge_demand(const Demand& demand, const Index& index, Findings& findings) {
   std::vector<const Measurement*> rows;
   for (const Measurement& row : index.report().measurements) {
-    if (glob_matches(demand.contender, row.row.contender) && matches(demand.match, row.row)) {
+    if (!row.near_miss && glob_matches(demand.contender, row.row.contender) &&
+        matches(demand.match, row.row)) {
       rows.push_back(&row);
     }
   }

@@ -3,24 +3,25 @@
 namespace assay::bench {
 
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Options, names, cases, shapes, dtypes, inputs, replay, model,
-                                   originals, goldens, size, device, backend, ranks, share_gpu,
-                                   compiled, peers, candidates, imports, max_failures, rounds,
-                                   budget)
+                                   originals, catalog, goldens, seed, size, device, backend, ranks,
+                                   share_gpu, compiled, peers, candidates, imports, max_failures,
+                                   rounds, budget)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Candidate, option, utility, target, name)
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(SoFar, finished, faults, failures, given_up, trials,
-                                   shrink_seconds)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(SoFar, finished, faults, failures, is_wrong, given_up, trials,
+                                   choices, shrink_seconds)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Job, options, step, scratch, external, grouped, candidate,
-                                   is_baseline, library, only, so_far)
+                                   is_baseline, library, checkout, old_checkout, only, so_far)
 
 namespace event {
 
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Task, name, rows)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Task, name, rows, excuse)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Hello, rank, pid, token)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Listed, records)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Planned, environment, tasks, grouped, dropped)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Begun, task, row, limit)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Beat, collectives, waiting)
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Loading, has_ended)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Loading, has_ended, facts)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Part, about, choices)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Checked, check, bits)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Measured, measurement)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Counted, row, counts)

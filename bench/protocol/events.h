@@ -11,6 +11,7 @@ namespace assay::bench::event {
 struct Task {
   std::string name;
   std::vector<Row> rows;
+  std::string excuse;  // Why a candidate cannot fail it, if it cannot.
 };
 
 // clang-format off
@@ -21,7 +22,9 @@ struct Planned { Json environment; std::vector<Task> tasks; std::vector<Row> gro
 // A step starts: a contender's, or with no row the harness's own. `limit` replaces the timeout.
 struct Begun { std::string task, row; std::optional<double> limit; };
 struct Beat { std::int64_t collectives = 0; bool waiting = false; };
-struct Loading { bool has_ended = false; };  // Around the import of a candidate.
+// Around the import of a candidate. `facts` are for the report's environment.
+struct Loading { bool has_ended = false; Json facts; };
+struct Part { std::string about, choices; };  // The next input of a described case.
 // `bits` is a digest of the result that every rank must share, or empty.
 struct Checked { Check check; std::string bits; };
 struct RightSoFar {};  // A candidate is timed next.
@@ -37,7 +40,7 @@ struct Broken { std::string message; };   // An error outside any check, such as
 struct Bye {};
 // clang-format on
 
-using Event = std::variant<Hello, Listed, Planned, Begun, Beat, Loading, Checked, RightSoFar,
+using Event = std::variant<Hello, Listed, Planned, Begun, Beat, Loading, Part, Checked, RightSoFar,
                            Measured, Counted, Done, Timed, Tried, Shrunk, Refused, Broken, Bye>;
 
 Json encode(const Event& event);

@@ -18,11 +18,6 @@ fs::path site() { return package().parent_path(); }
 
 fs::path worker() { return package() / "bin" / "assay-worker"; }
 
-fs::path goldens() {
-  static const fs::path found = fs::weakly_canonical(package() / "golden");
-  return found;
-}
-
 fs::path python() {
   const char* chosen = std::getenv("ASSAY_PYTHON");
   return chosen && fs::path(chosen).has_parent_path() ? fs::absolute(chosen) : ASSAY_BUILD_PYTHON;

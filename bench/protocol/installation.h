@@ -7,7 +7,6 @@ namespace assay::bench::installation {
 
 std::filesystem::path site();
 std::filesystem::path worker();
-std::filesystem::path goldens();
 
 // ASSAY_PYTHON where that is a path, or else the Python that assay was built with.
 std::filesystem::path python();

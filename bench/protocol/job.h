@@ -43,8 +43,10 @@ struct SoFar {
   std::set<std::string> finished;             // Tasks.
   std::map<std::string, std::string> faults;  // Rows not to run again, each with what it did.
   int failures = 0;                           // Of the candidate.
+  bool is_wrong = false;                      // One of them was more than a near miss.
   std::string given_up;                       // Why its remaining cases are skipped.
   std::vector<std::string> trials;            // While shrinking: Problem::signature of each.
+  std::string choices;                        // Those that make the input, in a described case.
   double shrink_seconds = 0;                  // The time that is left for more.
 };
 
@@ -55,10 +57,10 @@ struct Job {
   bool external = false;  // The user's own torchrun started the ranks.
   bool grouped = false;   // Run the cases that need a process group, rather than the others.
   std::optional<Candidate> candidate;  // It runs alone.
-  // The old side of a paired run has only the judged rows of workloads, and perhaps another
-  // library.
+  // The old side of a paired run has only the judged rows of workloads. It may have another
+  // library, or take from `old_checkout` what the user's own `checkout` holds.
   bool is_baseline = false;
-  std::string library;
+  std::string library, checkout, old_checkout;
   std::set<std::string> only;  // The ids of the rows to run. Empty: all.
   SoFar so_far;
   std::optional<double> ends_at;  // The deadline, on the supervisor's clock.

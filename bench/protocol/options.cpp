@@ -53,6 +53,8 @@ void check_form(const Candidate& candidate) {
 
 template <typename Some, typename Visit>
 void described_fields(Some& options, Visit visit) {
+  visit("catalog", options.catalog);
+  visit("seed", options.seed);
   visit("size", options.size);
   visit("ranks", options.ranks);
   visit("processes", options.processes);

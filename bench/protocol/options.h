@@ -5,7 +5,6 @@
 #include <string>
 #include <vector>
 
-#include "bench/protocol/installation.h"
 #include "bench/report/json.h"
 
 namespace assay::bench {
@@ -24,7 +23,8 @@ struct Options {
   bool times = true;  // `run`, and not `verify`.
   std::vector<std::string> names, cases, shapes, dtypes;
   std::string inputs, replay, model, originals;
-  std::string goldens = installation::goldens();
+  std::string catalog, goldens;  // Empty: assay's own, and the catalog's own.
+  std::uint32_t seed = 0;        // Of the drawn cases.
   std::string size = "small", device = "auto";
   std::string backend;  // Empty: the device's own.
   int ranks = 1;

@@ -40,7 +40,10 @@ std::string repeat_command(const Options& asked, const Row& row, bool whole_util
     if (asked.replay.empty())
       options("--case", whole_utility ? asked.cases : std::vector{row.case_key()});
   }
+  option("--catalog", asked.catalog);
   option("--replay", asked.replay);
+  if (row.case_name.starts_with(kDrawnCase) && asked.replay.empty())
+    option("--seed", std::to_string(asked.seed));
   if (row.is_on_hardware()) option("--device", row.device);
   if (asked.size != Options().size) option("--size", asked.size);
   if (row.ranks > 1) option("--ranks", std::to_string(row.ranks));
@@ -51,7 +54,7 @@ std::string repeat_command(const Options& asked, const Row& row, bool whole_util
   if (row.contender.starts_with("peer:")) command += " --peers";
   option("--model", asked.model);
   option("--originals", asked.originals);
-  if (asked.goldens != installation::goldens()) option("--goldens", asked.goldens);
+  option("--goldens", asked.goldens);
   options("--shape", asked.shapes);
   options("--dtype", asked.dtypes);
   option("--inputs", asked.inputs);

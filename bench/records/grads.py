@@ -20,18 +20,21 @@ from torch.distributed.tensor import (
     distribute_tensor,
 )
 
-from assay_catalog import layouts, sequences
+from assay_catalog import Floats, OneOf, Size, layouts, sequences, series
 from assay_catalog.context import Context
+from assay_catalog.description import Description
 from assay_catalog.given import Given, varied
 from assay_catalog.record import (
     ANY_WORLD,
     FLOATS,
+    OUT_OF_RANGE,
     Bound,
     Call,
     Case,
     Custom,
     Divergence,
     Function,
+    Instead,
     Record,
     Shape,
     Tolerance,
@@ -39,7 +42,7 @@ from assay_catalog.record import (
     call,
     shape_name,
 )
-from assay_reference.exact import Exact
+from assay_catalog.strides import laid_out
 from assay_reference.exact import grads as exact
 
 F64, F32, BF16, F16 = FLOATS
@@ -92,10 +95,14 @@ def _in_one_collective(case: Case) -> Case:
     def as_if_one(result: dict[str, object], *_: object) -> dict[str, object]:
         return result | {"collectives": 1 if others() else None}
 
+    def leeway(result: dict[str, object], *args: Any) -> Any:
+        found = case.leeway(result, *args) if case.leeway else result
+        return found if isinstance(found, Instead) else as_if_one(found)
+
     def others() -> bool:
         return dist.get_world_size() > 1
 
-    return replace(case, drive=drive, exact=right, leeway=as_if_one)
+    return replace(case, drive=drive, exact=right, leeway=leeway)
 
 
 def _on_model(
@@ -145,6 +152,13 @@ def _sparse(context: Context) -> Call:
     return _call(table, 1.0)
 
 
+def _any_gradients(result: dict[str, Any], model: nn.Module, max_norm: float) -> Any:
+    """After a norm that is not finite the step is skipped, whatever the gradients then hold."""
+    if math.isfinite(result["norm"]):
+        return result
+    return Instead(type(result["norm"]).__name__, "float")
+
+
 def _plain_cases() -> Iterator[Case]:
     for dtype in FLOATS:
         shapes = _random([], [0, 3], [1], [33, 5], [70_001], dtype=dtype)
@@ -156,18 +170,30 @@ def _plain_cases() -> Iterator[Case]:
     yield _case("mixed dtypes", _mixed, BF16)
     yield _case("transposed, strided and offset", _views)
     yield _on_model("frozen, tied and unused parameters", _frozen_and_tied)
-    yield _case("a NaN", _values([3, math.nan, 4]))
-    yield _case("an infinity", _values([3, -math.inf, 4]))
-    yield _case("a NaN on one rank", lambda c: _values([3, math.nan if c.rank == 0 else 4])(c))
+    yield _case("a NaN", _values([3, math.nan, 4]), leeway=_any_gradients)
+    yield _case("an infinity", _values([3, -math.inf, 4]), leeway=_any_gradients)
+    yield _case(
+        "a NaN on one rank",
+        lambda c: _values([3, math.nan if c.rank == 0 else 4])(c),
+        leeway=_any_gradients,
+    )
     yield _case("300", _values([300], F16), F16, divergence=_NARROW_SQUARES)
     for dtype in (F32, BF16):
         huge = _random([131], dtype=dtype, std=2.0**124)
-        yield _case("huge", huge, dtype, max_norm=2.0**-20, divergence=_NARROW_SQUARES)
+        yield _case(
+            "huge", huge, dtype, max_norm=2.0**-20, divergence=_NARROW_SQUARES, excuse=OUT_OF_RANGE
+        )
     # With no dtype, the original's tolerance has no absolute part to hide these in.
     for dtype, std in ((F32, 2.0**-140), (BF16, 2.0**-100), (F16, 2.0**-20)):
         tiny = _random([131], dtype=dtype, std=std)
-        yield _case(f"tiny {dtype}", tiny, None, max_norm=std, divergence=_NARROW_SQUARES)
-    yield _on_model("sparse", _sparse, divergence=Divergence("the original cannot flatten it"))
+        case = _case(f"tiny {dtype}", tiny, None, max_norm=std, divergence=_NARROW_SQUARES)
+        yield replace(case, excuse=None if dtype == F16 else OUT_OF_RANGE)
+    yield _on_model(
+        "sparse",
+        _sparse,
+        divergence=Divergence("the original cannot flatten it"),
+        promise="to take a sparse gradient",
+    )
     yield _case(
         "no gradients", lambda _: [None], divergence=Divergence("the original needs a gradient")
     )
@@ -182,23 +208,58 @@ def _plain_cases() -> Iterator[Case]:
     )
 
 
-def _exact_norm(model: nn.Module, max_norm: float) -> Exact:
-    return exact.as_result(exact.grad_norm(model))
-
-
 def _sequence_cases() -> Iterator[Case]:
     def norm_at(shape: Shape) -> Case:
         return Case("", lambda c: _call(_model(_random(shape)(c)), math.inf), F32)
 
-    # More tensors than one launch of a multi-tensor kernel can take.
-    sizes = _random(*([length] for length in [*sequences.LENGTHS, *[3] * 300]))
-    yield _case("many sizes", sizes, golden=False)
-    for case in (
-        sequences.unforeseen_sizes(norm_at, _exact_norm),
-        sequences.many_calls(norm_at, _exact_norm),
-        sequences.one_element_changed(norm_at((5, 8009)), _exact_norm, lambda m, _: m[0].grad, 100),
-    ):
+    for case in sequences.cases(norm_at, exact.norm_alone, lambda model, _: model[0].grad, 100):
         yield replace(case, worlds=ANY_WORLD)
+
+
+def _as_gradient(index: int, row: Tensor, ragged: bool) -> Tensor:
+    """In memory of its own, and about as the row is laid out. Some become matrices."""
+    values = row[index * 7919 % len(row) :] if ragged and index % 4 else row
+    if index % 2 == 0 and len(values) % 4 == 0:
+        values = values.unflatten(0, (4, -1))
+    if row.stride(0) == 1:
+        return laid_out(values, "misaligned" if row.storage_offset() % 2 else "contiguous")
+    return laid_out(values, "transposed" if values.dim() == 2 else "every other")
+
+
+def _described_call(context: Context, made: dict[str, Any]) -> Call:
+    """Each row of the described matrix is a gradient."""
+    kind = made["parameters"]
+    grads: list[Any] = [
+        _as_gradient(i, row, kind != "alike") for i, row in enumerate(made["grads"])
+    ]
+    for i in range(1, len(grads), 3):
+        if kind == "some in float32" and grads[i].dtype.itemsize == 2:
+            grads[i] = grads[i].float()
+        grads[i] = None if kind == "some unused" else grads[i]
+    for i, grad in enumerate(grads if "sharded" in made else ()):
+        placements = {"rows": [Shard(0)], "mixed": [Shard(0), None, Replicate(), Shard(-1)]}
+        placement = (some := placements.get(made["sharded"], [None]))[i % len(some)]
+        if grad is not None and placement is not None:
+            grads[i] = distribute_tensor(grad, _line(context), [placement], src_data_rank=None)
+    return _call(_model(grads), made["max_norm"])
+
+
+def _described_cases() -> Iterator[Case]:
+    description = Description(
+        arguments={
+            "grads": Floats("tensors length", small=2**-16, large=300, outlier=1000, written=True),
+            "parameters": OneOf(["ragged", "alike", "some unused", "some in float32"]),
+            "max_norm": OneOf([1.0, 0.1, 5, 1000.0, math.inf]),
+        },
+        sizes={"tensors": Size(1, 1100, real=(723,)), "length": Size(1, 1 << 20)},
+        arrange=_described_call,
+        case={"drive": _clip, "mutates": True, "replicated": itemgetter("norm")},
+        cost=lambda sizes: sizes["tensors"] * (sizes["length"] + 3000),
+    )
+    # A candidate may need a process group, as the original does.
+    yield from series.cases(description, share=1, worlds=ANY_WORLD)
+    arguments = {**description.arguments, "sharded": OneOf(["rows", "mixed"])}
+    yield from series.cases(replace(description, arguments=arguments), ", sharded", worlds=MANY)
 
 
 def _line(context: Context) -> DeviceMesh:
@@ -283,7 +344,7 @@ def _shard_cases() -> Iterator[Case]:
     )
     yield _sharded("shards of mixed dtypes", _spread(_mixed, _line, Shard(0)), dtype=BF16)
     nan = _spread(_values([3, 4, math.nan]), _line, Shard(0))
-    yield _sharded("a NaN in one shard", nan, divergence=None)
+    yield _sharded("a NaN in one shard", nan, divergence=None, leeway=_any_gradients)
     yield _sharded(
         "slices of a mesh",
         _together(
@@ -488,7 +549,7 @@ class _Timed:
         return self._workload(
             self.name,
             max_norm,
-            exact=_exact_norm,
+            exact=exact.norm_alone,
             replicated=float,
             reads=self.bytes,
             peers={"get_total_norm": _get_total_norm},
@@ -576,7 +637,9 @@ RECORDS = [
             *map(_in_one_collective, (*_shard_cases(), *_layout_cases())),
             *_uneven_cases(),
             *_partial_cases(),
+            *_described_cases(),
         ],
+        retired=dict.fromkeys(sequences.RETIRED),
         exact=exact.clip_grad,
         # Half a unit is one rounding. The rest is for 16-bit results, which pass through float32.
         bound=Bound(ulps=0.501, terms=128),

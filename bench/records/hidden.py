@@ -10,7 +10,9 @@ from torch import Tensor
 from torch.nn.functional import linear
 
 import torch_assay
+from assay_catalog import Floats, Size, series
 from assay_catalog.context import Context
+from assay_catalog.description import Description
 from assay_catalog.record import (
     FLOATS,
     Bound,
@@ -24,8 +26,10 @@ from assay_catalog.record import (
     Workload,
     shape_name,
 )
+from assay_catalog.sizes import Sizes
 from assay_reference.exact import hidden as exact
 
+from . import ordinary_logits as ordinary
 from .logits import QWEN_VOCABULARY, ROUNDS_TERMS, two_originals
 
 F64, F32, BF16, F16 = FLOATS
@@ -69,6 +73,7 @@ def _differentiate(
 
 
 def _exact(hidden: Tensor, weight: Tensor, labels: Tensor, upstream: Tensor, **more: Any) -> Any:
+    more.setdefault("on_a_grid", True)
     value = exact.token_stats_from_hidden(hidden, weight, labels, **more)
     more.pop("dtype", None)
     gradients = exact.hidden_gradients(hidden, weight, labels, upstream, **more)
@@ -85,6 +90,42 @@ def _case(name: str, shape: Shape, vocabulary: int, dtype: torch.dtype, /, **key
     )
 
 
+def _exact_on_any(
+    upstreams: Function, hidden: Tensor, weight: Tensor, labels: Tensor, **more: Any
+) -> Any:
+    value = exact.token_stats_from_hidden(hidden, weight, labels, **more)
+    more.pop("dtype", None)
+    upstream = ordinary.both_upstreams(upstreams, value)
+    gradients = exact.hidden_gradients(hidden, weight, labels, upstream, **more)
+    return value, dict(zip(("hidden", "weight", "bias"), gradients, strict=False))
+
+
+def _cost(sizes: Sizes) -> float:
+    rows, width, vocabulary = sizes["rows"], sizes["width"], sizes["vocabulary"]
+    return rows * vocabulary * (1 + width / 48) + (rows + vocabulary) * width / 3
+
+
+_DESCRIPTION = Description(
+    arguments={
+        "hidden": Floats("... width", large=12, offset=2, outlier=4),
+        # So that the logits have a spread of 2, or with large values reach 100.
+        "weight": Floats(
+            "vocabulary width", std=2, large=3, offset=1, through=lambda w: w / w.shape[-1] ** 0.5
+        ),
+        "labels": ordinary.LABELS,
+        "bias": Floats("vocabulary", offset=100, optional=True),
+        **{name: ordinary.KEYWORDS[name] for name in ("temperature", "ignore_index", "dtype")},
+    },
+    sizes={"vocabulary": ordinary.VOCABULARY, "width": Size(1, 8192, real=(576, 896, 2880))},
+    additions=("dtype", "ignore_index"),
+    case={"exact": exact.token_stats_from_hidden},
+    differentiate=_exact_on_any,
+    results=(0, 1),
+    elements=2_200_000,
+    cost=_cost,
+)
+
+
 def _cases() -> Iterator[Case]:
     for dtype in FLOATS:
         rounds = Divergence(ROUNDS_TERMS) if dtype == BF16 else None
@@ -94,7 +135,7 @@ def _cases() -> Iterator[Case]:
     yield _case("a bias, at 0.5", (2, 3, 8), 601, F32, bias=True, temperature=0.5)
     yield _case("ignored labels", (2, 4, 8), 601, F32, ignore_index=-100)
     yield _case("as float32", (7, 32), 50_257, BF16, bias=True, dtype=F32)
-    yield replace(_case("many rows", (3001, 4), 1025, F32), golden=False)
+    yield from series.cases(_DESCRIPTION)
 
 
 def _unfused(token_stats: Function) -> Function:
@@ -142,6 +183,7 @@ RECORDS = [
         family="logits",
         summary="Log-probs and entropy from hidden states, without the full logits",
         cases=list(_cases()),
+        retired={"many rows, backward/float32": "one part, backward/float32"},
         exact=_exact,
         bound=Bound(ulps=1, terms=8),
         tolerances={

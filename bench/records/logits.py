@@ -10,11 +10,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from assay_catalog import sequences
+from assay_catalog import Size, sequences, series
 from assay_catalog.context import Context
+from assay_catalog.description import Description
 from assay_catalog.given import Given, varied
 from assay_catalog.record import (
     FLOATS,
+    INVALID,
     TWO_OR_MORE,
     Bound,
     Call,
@@ -31,6 +33,7 @@ from assay_catalog.record import (
 )
 from assay_reference.exact import logits as exact
 
+from . import ordinary_logits as ordinary
 from . import vocabulary
 from .model import real_logits
 
@@ -240,6 +243,7 @@ def _value_cases(subject: _Subject) -> Iterator[Case]:
         ("+inf", [0, math.inf, 1]),
     ):
         case = subject.forward(f"a row with {name}", F32, _literal([[1, 2, 3], row]))
+        case = replace(case, excuse=INVALID)
         yield replace(case, raises=ValueError, devices=["cpu"]) if subject is _CATEGORICAL else case
 
     zeros = _literal([[0.0] * QWEN_VOCABULARY], BF16)
@@ -254,15 +258,48 @@ def _value_cases(subject: _Subject) -> Iterator[Case]:
 
 def _sequence_cases(subject: _Subject) -> Iterator[Case]:
     def at(make: Function, shape: Shape) -> Case:
-        # The originals loop over the first dimension, which would take them a minute.
-        return make("", F32, _random((1, *shape) if shape[0] > 1000 else shape, F32))
+        return make("", F32, _random(shape, F32))
 
     def logits(*args: Any) -> Tensor:
         return next(arg for arg in args if isinstance(arg, Tensor))
 
     yield from sequences.cases(partial(at, subject.forward), subject.exact, logits, 12)
-    yield sequences.many_sizes(partial(at, subject.backward), subject.exact, "many sizes, backward")
     yield sequences.another_call_first(at(subject.backward, (3, 97)))
+
+
+def _described_cases(subject: _Subject) -> Iterator[Case]:
+    def differentiate(upstreams: Function, logits: Tensor, labels: Any = None, **more: Any) -> Any:
+        value = subject.exact(*subject.arguments(logits, labels), **more)
+        labels = exact.any_labels(logits) if labels is None else labels
+        seeds = ordinary.both_upstreams(upstreams, value, int(not subject.logprobs))
+        keywords = {name: more[name] for name in ("temperature", "ignore_index") if name in more}
+        return value, {"logits": exact.token_stats_gradient(logits, labels, *seeds, **keywords)}
+
+    def by_batch(case: Case) -> Case:
+        def drive(utility: Function, *args: Any, **more: Any) -> Any:
+            return case.drive(lambda x, **more: utility(len(x), x, **more), *args, **more)
+
+        forward = {"exact": lambda x, **more: subject.exact(len(x), x, **more)}
+        return replace(case, drive=drive, **({} if case.exact else forward))
+
+    keywords = [name for name in ordinary.KEYWORDS if name in (*subject.scalars, "dtype")]
+    description = Description(
+        arguments={
+            "logits": ordinary.LOGITS,
+            **({"labels": ordinary.LABELS} if subject.logprobs else {}),
+            **{name: ordinary.KEYWORDS[name] for name in keywords},
+        },
+        sizes={"vocabulary": ordinary.VOCABULARY},
+        additions=_ADDITIONS,
+        differentiate=differentiate,
+        results=range(subject.logprobs + subject.entropy),
+    )
+    if subject is _CATEGORICAL:  # No batch can be made of no rows.
+        sizes = {**description.sizes, "rows": Size(1, 70_001)}
+        yield from series.cases(replace(description, sizes=sizes), wrap=by_batch)
+    else:
+        yield from series.cases(description)
+        yield from vocabulary.described(description)
 
 
 def _large_model_cases(subject: _Subject) -> Iterator[Case]:
@@ -499,7 +536,9 @@ def _record(subject: _Subject, summary: str, own_cases: Iterator[Case], **more: 
             *_sequence_cases(subject),
             *own_cases,
             *(() if subject is _CATEGORICAL else _large_model_cases(subject)),
+            *_described_cases(subject),
         ],
+        retired=dict.fromkeys((*sequences.RETIRED, "many sizes, backward/float32")),
         exact=subject.exact,
         bound=Bound(ulps=1, terms=8),
         tolerances={

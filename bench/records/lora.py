@@ -14,7 +14,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from assay_catalog import Floats, Number, OneOf, Size, series
 from assay_catalog.context import Context
+from assay_catalog.description import Description
 from assay_catalog.record import (
     FLOATS,
     Bound,
@@ -265,13 +267,65 @@ def _layer_cases() -> Iterator[Case]:
         yield case("DoRA on every kind of layer", others, DORA, dtype=dtype)
         yield case("three adapters", linear, {}, {"r": 1}, {"r": 5, "lora_alpha": 2}, dtype=dtype)
     yield case("GPT-2's Conv1D", _named(fc=KINDS["Conv1D"]))
-    edges = {f"fc{i}": partial(nn.Linear, *shape) for i, shape in enumerate(_AROUND_TILES)}
-    yield replace(case("sizes around tiles", _named(**edges), {"r": 33}, {"r": 70}), golden=False)
     yield case("rsLoRA", linear, {"use_rslora": True, "r": 7})
     yield case("lora_bias", _named(fc=KINDS["Linear"], conv=KINDS["Conv2d"]), {"lora_bias": True})
     yield case("DoRA after LoRA", linear, {}, DORA)
     yield case("two DoRA adapters", others, DORA, DORA)
     yield case("DoRA on GPT-2's Conv1D", _named(fc=KINDS["Conv1D"]), DORA)
+
+
+_SIZED: dict[str, Callable[[int, int], nn.Module]] = {
+    "Linear": nn.Linear,
+    "Conv1D": _conv1d,
+    "Embedding": nn.Embedding,
+    "Conv2d": partial(nn.Conv2d, kernel_size=1),
+}
+
+
+def _described_call(context: Context, made: dict[str, Any]) -> Call:
+    weight, kind, rank = made["weight"], made["layer"], len(made["a"])
+    config = {"r": rank, "lora_alpha": made["alpha"], "use_rslora": made["rslora"]}
+    configs = [config, {"r": rank}][: made["adapters"]]
+    with torch.device("meta"):
+        base = _named(fc=partial(_SIZED[kind], *weight.shape[::-1]))()
+    model = _adapt(base.to(weight.dtype).to_empty(device=context.device), configs)
+    for name, parameter in model.named_parameters():
+        if "lora_" in name:
+            values = made["a" if "_A." in name else "b"]
+            values = values.roll(1, 0) if "adapter1" in name else values
+            values = values.to(accumulator_for(weight.dtype)) if made["widened"] else values
+        elif "bias" in name:
+            values = context.normal(parameter.shape, weight.dtype)
+        else:
+            values = weight
+            if kind in ("Conv1D", "Embedding"):  # They hold the outputs last.
+                values = weight.T.contiguous() if weight.is_contiguous() else weight.T
+        parameter.data = values.view(parameter.shape)
+    return Call(model).holding(partial(_values, model))
+
+
+def _described_cases(drive: Function) -> list[Case]:
+    factor = partial(Floats, std=0.05, large=8, offset=4)
+    description = Description(
+        arguments={
+            "weight": Floats("outputs inputs", std=0.05, written=True),
+            "a": factor("rank inputs"),
+            "b": factor("outputs rank"),
+            "layer": OneOf(list(_SIZED)),
+            "alpha": Number(1, 256, usual=(16,)),
+            "rslora": OneOf([False, True]),
+            "adapters": OneOf([1, 2]),
+            "widened": OneOf([True, False]),
+        },
+        sizes={"rank": Size(1, 256), "outputs": Size(real=(11_008,)), "inputs": Size(real=(576,))},
+        arrange=_described_call,
+        case={"drive": drive, "mutates": True},
+        elements=2_200_000,
+        cost=lambda n: (
+            (n["outputs"] + n["rank"]) * (n["inputs"] + n["rank"]) * (1 + n["rank"] / 64)
+        ),
+    )
+    return series.cases(description)
 
 
 def _nested(patches: Function, model: Any) -> list[list[bool]]:
@@ -626,6 +680,7 @@ _record = partial(
         F16: Tolerance(2**-11, 2**-10),
     },
     kernels=True,
+    retired={"sizes around tiles/float32": None},
     bind=_bind,
     bind_candidate=_bind,
     custom=Custom(
@@ -642,14 +697,14 @@ RECORDS = [
     _record(
         utility="patch_lora_merge",
         summary="Merges a group of LoRA layers in place",
-        cases=list(_merge_cases()),
+        cases=[*_merge_cases(), *_described_cases(_merge)],
         exact=_merged,
         workloads=_workloads,
     ),
     _record(
         utility="patch_lora_unmerge",
         summary="Unmerges LoRA layers in place",
-        cases=list(_unmerge_cases()),
+        cases=[*_unmerge_cases(), *_described_cases(_unmerge)],
         exact=_unmerged,
     ),
 ]

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .sampling import LooseCut
+from .cuts import AllTies
 
 TRL_UTILS = "trl.trainer.utils"
 TRL_UTILS_NEEDS = ("datasets", "pandas")
@@ -109,20 +109,20 @@ def liger_scaled_fallback(
     return _token_stats(found, hidden.dtype)
 
 
-def top_p_warper(module: Any, logits: Tensor, topp: float = 0.9) -> Tensor | LooseCut:
+def top_p_warper(module: Any, logits: Tensor, topp: float = 0.9) -> Tensor | AllTies:
     """It takes logarithms and leaves the renormalising to its caller, so both are timed."""
     rows, warper = logits.flatten(0, -2), module.TopPLogitsWarper(topp)
     warper.top_p = topp / rows.detach().sum(-1, keepdim=True)  # Its own is a share of the total.
     found = warper(None, rows.log()).softmax(-1).view_as(logits)
-    return found if found.requires_grad else LooseCut(found)
+    return found if found.requires_grad else AllTies(found)
 
 
-def top_p_renorm(module: Any, logits: Tensor, topp: float = 0.9) -> LooseCut:
+def top_p_renorm(module: Any, logits: Tensor, topp: float = 0.9) -> AllTies:
     """Its `top_p` is a share of the row's sum, but in its kernel for short rows a mass."""
     rows = logits.flatten(0, -2)
     is_share = rows.shape[-1] >= _FLASHINFER_RADIX_VOCABULARY
     top_p = topp / rows.sum(-1, dtype=torch.float32) if is_share else topp
-    return LooseCut(module.top_p_renorm_probs(rows, top_p).to(logits.dtype).view_as(logits))
+    return AllTies(module.top_p_renorm_probs(rows, top_p).to(logits.dtype).view_as(logits))
 
 
 def fastsafetensors(module: Any, model: nn.Module, path: str, device: str) -> None:

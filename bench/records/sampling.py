@@ -5,17 +5,20 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from assay_catalog import sequences
+from assay_catalog import Number, OneOf, sequences, series
 from assay_catalog.context import Context, rounded
+from assay_catalog.description import Description
 from assay_catalog.given import Given, varied
 from assay_catalog.record import (
     FLOATS,
+    INVALID,
+    OUT_OF_RANGE,
     TWO_OR_MORE,
     Bound,
     Call,
@@ -23,6 +26,7 @@ from assay_catalog.record import (
     Custom,
     Divergence,
     Function,
+    Instead,
     Record,
     Shape,
     Tolerance,
@@ -33,6 +37,8 @@ from assay_catalog.record import (
 from assay_reference.exact import Exact
 from assay_reference.exact import sampling as exact
 
+from . import ordinary_logits as ordinary
+from .cuts import any_right_cut, kept_by
 from .logits import QWEN_VOCABULARY
 from .model import real_logits
 
@@ -96,7 +102,7 @@ def _viewed(sample: Sample, view: Callable[[Tensor], Tensor]) -> Sample:
 
 
 def _forward(name: str, dtype: torch.dtype, sample: Sample, /, **keywords: Any) -> Case:
-    return Case(name, lambda context: Call(sample(context), **keywords), dtype)
+    return Case(name, lambda c: Call(sample(c), **keywords), dtype, leeway=any_right_cut)
 
 
 def _differentiate(utility: Function, logits: Tensor, upstream: Tensor, **keywords: Any) -> Any:
@@ -118,7 +124,14 @@ def _backward(name: str, dtype: torch.dtype, sample: Sample, /, **keywords: Any)
         # Small, so that the tolerance made for probabilities holds where a gradient cancels.
         return Call(logits, context.normal(logits.shape, dtype, std=2**-10), **keywords)
 
-    return Case(f"{name}, backward", inputs, dtype, drive=_differentiate, exact=_exact_gradient)
+    return Case(
+        f"{name}, backward",
+        inputs,
+        dtype,
+        drive=_differentiate,
+        exact=_exact_gradient,
+        leeway=any_right_cut,
+    )
 
 
 def _backward_with_ties(name: str, dtype: torch.dtype, sample: Sample, /, **keywords: Any) -> Case:
@@ -129,58 +142,6 @@ def _backward_with_ties(name: str, dtype: torch.dtype, sample: Sample, /, **keyw
         return Call(logits, logits.sqrt() * 2**-8, **keywords)
 
     return replace(_backward(name, dtype, sample), inputs=inputs)
-
-
-def _any_ties(result: Any, logits: Tensor, *_: Any, filter_value: float = 0, **__: Any) -> Any:
-    """Among equal probabilities, moves the kept ones to the lowest indices."""
-
-    def order(keys: Tensor) -> Tensor:
-        return keys.argsort(dim=-1, descending=True, stable=True)
-
-    def moved(values: Tensor) -> Tensor:
-        return torch.empty_like(values).scatter_(-1, target, values.detach().gather(-1, source))
-
-    value = result["value"] if isinstance(result, dict) else result
-    kept_first = order(value.detach() * (logits - filter_value).sign())
-    source, target = kept_first.gather(-1, order(logits.gather(-1, kept_first))), order(logits)
-    if isinstance(result, dict):
-        return {name: moved(values) for name, values in result.items()}
-    return moved(result)
-
-
-class LooseCut(NamedTuple):
-    """The result of a peer that sums the mass in float32, or keeps every tie at its cut."""
-
-    probabilities: Tensor
-
-
-# Of a row's sum: what adding up a vocabulary in float32 may lose.
-_MASS_ROUNDING = 2**-15
-
-
-def _at_our_cut(found: Tensor, logits: Tensor, topp: float = 0.9) -> Tensor:
-    """In each row whose cut is right but for ties and rounding, moves the cut to assay's."""
-
-    def mass(tokens: Tensor) -> Tensor:
-        return logits.where(tokens, 0).sum(-1, keepdim=True, dtype=F64)
-
-    theirs, ours = found > 0, exact.kept_tokens(logits, topp)
-    least = logits.where(theirs, math.inf).amin(-1, keepdim=True)
-    total = logits.sum(-1, keepdim=True, dtype=F64)
-    is_near = (
-        (theirs | (logits <= least)).all(-1, keepdim=True)
-        & (mass(theirs) >= total.clamp(max=topp) - _MASS_ROUNDING * total)
-        & (mass(logits > least) < topp + _MASS_ROUNDING * total)
-    )
-    # The tokens that both keep still have the peer's values, with its errors.
-    moved = (found * mass(theirs)).where(theirs, logits) * ours / mass(ours)
-    return moved.to(found.dtype).where(is_near, _any_ties(found, logits))
-
-
-def _timed_leeway(result: Any, *args: Any, **keywords: Any) -> Any:
-    if isinstance(result, LooseCut):
-        return _at_our_cut(result.probabilities, *args, **keywords)
-    return _any_ties(result, *args, **keywords)
 
 
 def _shape_cases() -> Iterator[Case]:
@@ -199,7 +160,7 @@ def _shape_cases() -> Iterator[Case]:
     yield _forward("transposed", F32, _viewed(_flat((67, 5), total=5 / 67), torch.t))
     yield _forward("expanded", F32, _viewed(_flat((1, 50)), lambda row: row.expand(3, 50)))
     yield _forward("no rows", F32, _flat((0, 7)))
-    yield _forward("no tokens", F32, _literal([[], []]))
+    yield replace(_forward("no tokens", F32, _literal([[], []])), excuse=INVALID)
 
 
 def _is_a_copy(utility: Function, logits: Tensor, **keywords: Any) -> bool:
@@ -214,14 +175,16 @@ def _argument_cases() -> Iterator[Case]:
         yield _forward(f"topp {topp}", F32, _flat((3, 97), total=0.5), topp=topp)
     unchecked = _literal([[2, -1, math.inf]])
     for topp in (0, -1):
-        yield _forward(f"topp {topp}", F32, unchecked, topp=topp, filter_value=-math.inf)
+        case = _forward(f"topp {topp}", F32, unchecked, topp=topp, filter_value=-math.inf)
+        yield replace(case, excuse=INVALID)
     for min_topk in (0, 2, 60, 97, 1000, -1, -90, -1000, None):
-        yield _forward(f"min_topk {min_topk}", F32, rows, topp=0.05, min_topk=min_topk)
+        case = _forward(f"min_topk {min_topk}", F32, rows, topp=0.05, min_topk=min_topk)
+        yield replace(case, excuse=INVALID if min_topk is None or min_topk < 0 else None)
     for make in (_forward, _backward):
         yield make("filter_value 0.001", F32, rows, topp=0.5, filter_value=0.001)
     yield _backward("topp 0", F32, rows, topp=0)
     copied = _forward("topp 0, a copy", F32, rows, topp=0)
-    yield replace(copied, drive=_is_a_copy, exact=returns(True))
+    yield replace(copied, drive=_is_a_copy, exact=returns(True), leeway=None)
     integers = _forward("integers", F32, _literal([[1, 0, 0]], torch.int64))
     yield replace(integers, dtype=None, raises=RuntimeError)
 
@@ -230,9 +193,10 @@ def _value_cases() -> Iterator[Case]:
     for total in (0.01, 30):
         yield _forward(f"rows that sum to {total}", F32, _flat((3, 200), total=total))
     yield _forward("a sum of just topp", F32, _literal([[0.125, 0.5, 0.25, 0.0625]]), topp=0.75)
-    yield _forward("a row of zeros", F32, _literal([[0, 0, 0], [0, 1, 0]]))
+    yield replace(_forward("a row of zeros", F32, _literal([[0, 0, 0], [0, 1, 0]])), excuse=INVALID)
     yield _forward("negative zero", F32, _literal([[-0.0, 0.75, 0.0, 0.25]]))
-    yield _forward("subnormals", F32, _literal([[1e-40, 3e-40, 1e-45]]))
+    subnormals = _forward("subnormals", F32, _literal([[1e-40, 3e-40, 1e-45]]))
+    yield replace(subnormals, excuse=OUT_OF_RANGE)
 
 
 def _tie_cases() -> Iterator[Case]:
@@ -253,12 +217,14 @@ def _tie_cases() -> Iterator[Case]:
         _forward("4096 equal tokens", F32, _literal([[2**-12] * 4096]), topp=0.3),
     ]
     for case in cases:
-        yield replace(case, name=f"{case.name}, in order", drive=in_order, exact=exact_in_order)
+        yield replace(
+            case, name=f"{case.name}, in order", drive=in_order, exact=exact_in_order, leeway=None
+        )
     cases.append(_backward_with_ties("ties", F32, _coarse((5, 45), F32), topp=0.75))
     cases += [_forward("thousands of ties", d, _flat((2, 70_001), d)) for d in (BF16, F16)]
     unstable = Divergence("the original's sort is not stable", certain=False)
     for case in cases:
-        yield replace(case, golden=False, divergence=unstable, leeway=_any_ties)
+        yield replace(case, golden=False, divergence=unstable)
 
 
 def _sequence_cases() -> Iterator[Case]:
@@ -270,12 +236,13 @@ def _sequence_cases() -> Iterator[Case]:
     # A GPU also accumulates in float32, and one row here is four units from the cut.
     on_a_gpu = Divergence(_ROUNDS_MASS, devices=["cuda"], certain=False)
     for case in sequences.cases(at, exact.top_p_logits, lambda logits: logits, 0.375):
-        yield replace(case, divergence=on_a_gpu)
+        yield replace(case, divergence=on_a_gpu, leeway=None)
     yield sequences.another_call_first(_backward("", F32, _peaked((3, 97)), topp=0.45))
 
 
 def _fault_cases() -> Iterator[Case]:
     def fault(case: Case, reason: str, **more: Any) -> Case:
+        more |= {"leeway": None} if "drive" in more else {}
         return replace(case, divergence=Divergence(reason), **more)
 
     def count(utility: Function, logits: Tensor, **keywords: Any) -> Tensor:
@@ -297,7 +264,7 @@ def _fault_cases() -> Iterator[Case]:
     yield fault(_backward("five dimensions", F32, _flat((2, 1, 3, 2, 19)), topp=0.5), _BATCHED)
     needs_rows = "the original indexes two dimensions, and raises"
     yield fault(_forward("one dimension", F32, _flat((33,))), needs_rows)
-    yield fault(_forward("no dimensions", F32, _literal(0.5)), needs_rows)
+    yield fault(_forward("no dimensions", F32, _literal(0.5)), needs_rows, excuse=INVALID)
 
     no_number = _forward("topp nan", F32, _flat((2, 40)), topp=math.nan)
     unfiltered = "the original filters nothing if topp is NaN"
@@ -314,7 +281,44 @@ def _fault_cases() -> Iterator[Case]:
         case = _forward(name, F32, _literal([row]))
         yield fault(case, reason, raises=ValueError, devices=["cpu"])
     beside = _forward("a bad row beside a good one", F32, _literal([[2, 1, -3], [0.75, 0.25, 0]]))
-    yield fault(beside, reason, devices=["cuda"])
+    yield fault(beside, reason, devices=["cuda"], excuse=INVALID)
+
+
+def _softmax(logits: Tensor) -> Tensor:
+    """Without the probabilities that float32 arithmetic may flush to zero."""
+    return torch.threshold(logits.softmax(-1), 1e-30, 0)
+
+
+def _exact_on_any(upstreams: Function, logits: Tensor, **keywords: Any) -> Any:
+    if "kept" not in keywords:
+        cut = keywords.get("topp", 0.9), keywords.get("min_topk", 1)
+        keywords["kept"] = exact.kept_tokens(logits, *cut)
+    value = exact.top_p_logits(logits, **keywords)
+    return value, {"logits": exact.top_p_logits_gradient(logits, *upstreams(value), **keywords)}
+
+
+def _with_any_right_cut(case: Case) -> Case:
+    def leeway(result: Any, logits: Tensor, **keywords: Any) -> Any:
+        kept = kept_by(result["value"], result["gradient"]["logits"], logits, **keywords)
+        assert case.exact is not None
+        return (
+            result if kept is None else Instead(result, case.exact(logits, **keywords, kept=kept))
+        )
+
+    return replace(case, leeway=leeway if case.exact else any_right_cut)
+
+
+_DESCRIPTION = Description(
+    arguments={
+        "logits": replace(ordinary.LOGITS, offset=8, special=(-math.inf,), through=_softmax),
+        "topp": Number(0.01, 0.999, usual=(0.95, 0.99, 1.0), optional=True),
+        "filter_value": OneOf([0.0, 2**-40], optional=True),
+        "min_topk": OneOf([1, 2, 5, 50, 3000], optional=True),
+    },
+    sizes={"vocabulary": ordinary.VOCABULARY},
+    differentiate=_exact_on_any,
+    elements=2_200_000,
+)
 
 
 def _timed(case: Case, shape: Sequence[int]) -> Workload:
@@ -325,7 +329,6 @@ def _timed(case: Case, shape: Sequence[int]) -> Workload:
     fields: dict[str, Any] = vars(case) | {
         "divergence": fault,
         "golden": False,
-        "leeway": _timed_leeway,
     }
     return Workload(**fields, reads=size * (3 if backward else 1), writes=size * (1 + backward))
 
@@ -391,10 +394,7 @@ def _on_model(model: str) -> list[Case]:
     return [
         _timed(_forward(model, F32, single), logits.shape),
         _timed(_forward(model, BF16, half), logits.shape),
-        *(
-            replace(case, golden=False, divergence=_MAY_ROUND_MASS, leeway=_any_ties)
-            for case in untimed
-        ),
+        *(replace(case, golden=False, divergence=_MAY_ROUND_MASS) for case in untimed),
     ]
 
 
@@ -462,7 +462,9 @@ RECORDS = [
             *_tie_cases(),
             *_sequence_cases(),
             *_fault_cases(),
+            *series.cases(_DESCRIPTION, wrap=_with_any_right_cut),
         ],
+        retired=dict.fromkeys(sequences.RETIRED),
         exact=exact.top_p_logits,
         bound=Bound(ulps=1, terms=8),
         tolerances={

@@ -12,12 +12,15 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from assay_catalog import sequences
+from assay_catalog import Floats, Mask, OneOf, Size, sequences, series
 from assay_catalog.context import Context
+from assay_catalog.description import Description
 from assay_catalog.given import Given, varied
 from assay_catalog.record import (
     ANY_WORLD,
     FLOATS,
+    INVALID,
+    OUT_OF_RANGE,
     Bound,
     Call,
     Case,
@@ -49,6 +52,7 @@ _ROUNDS_MEAN = Divergence("the original rounds the mean to the values' dtype bef
 _OVERFLOWS = Divergence("the original's sum overflows float16")
 _NEEDS_MASK = Divergence("the original takes no mask only on several ranks")
 _ROUNDS_COUNT = Divergence("the original rounds the count and the sums to the values' dtype")
+_DTYPES = "float32 statistics and a float64 count"
 
 
 @cache
@@ -170,7 +174,14 @@ def _masked_cases(make: MakeCase) -> Iterator[Case]:
     yield make("a scalar", F32, _literal(5, 1))
     yield make("constant", F32, _literal([7] * 9, [1] * 9))
     yield make("a NaN that counts", F32, _literal([1, math.nan, 3], [1, 1, 1]))
-    yield make("an inf that counts", F32, _literal([1, math.inf, 3], [1, 1, 1]))
+    yield make("an inf that counts", F32, _literal([1, math.inf, 3], [1, 1, 1]), excuse=INVALID)
+    yield make(
+        "near 1e6",
+        F64,
+        _all_counted(lambda c: c.normal([3000], F64, mean=1e6)),
+        golden=False,
+        original=False,
+    )
     yield make("a mask of another shape", F32, _broadcast((3, 4), (3, 5)), raises=RuntimeError)
     yield make("bools", F32, _literal([1, 0], [1, 1], torch.bool), raises=RuntimeError)
 
@@ -213,6 +224,28 @@ def _sequence_cases(make: MakeCase, right: Function, values_at: int) -> Iterator
     return sequences.cases(at, right, lambda *args: args[values_at], 100)
 
 
+_VALUES = Floats("... length", mean=1, std=3, small=2**-12, large=300, offset=1000, outlier=1000)
+_LENGTH = {"length": Size(1, 1 << 20)}
+
+
+def _described(arguments: dict[str, Any], call: Function, **case: Any) -> Iterator[Case]:
+    """`call` makes the call from the arguments by name. Ranks may differ in their rows."""
+    description = Description(
+        arguments=arguments,
+        sizes=_LENGTH,
+        arrange=lambda context, made: call(**made),
+        case=case,
+        shared=False,
+        batch="rows",
+    )
+    yield from series.cases(description)
+    yield from series.cases(description, ", on ranks", worlds=SEVERAL)
+
+
+def _masked() -> dict[str, Any]:
+    return {"xs": _VALUES, "mask": Mask("... length", weights=True, optional=True)}
+
+
 def _widened(utility: Function, accelerator: Any, xs: Tensor, mask: Tensor | None) -> Any:
     """In assay's dtypes, so that the original's values can be compared."""
     mean, variance, count = utility(accelerator, xs, mask)
@@ -248,10 +281,23 @@ def _statistics_cases() -> Iterator[Case]:
     make = _statistics_case
     yield from _masked_cases(make)
     yield from _sequence_cases(make, exact.get_global_statistics, 1)
+    yield from _described(
+        _masked(),
+        lambda xs, mask=None: Call(_accelerator(), xs, mask),
+        drive=_widened,
+        replicated=_whole,
+    )
     yield make("result dtypes", F64, _padded((3, 41), F64), drive=unconverted)
     for dtype in (F32, BF16, F16):
         sample = _padded((3, 41), dtype)
-        yield make("result dtypes", dtype, sample, drive=unconverted, divergence=_ROUNDS_COUNT)
+        yield make(
+            "result dtypes",
+            dtype,
+            sample,
+            drive=unconverted,
+            divergence=_ROUNDS_COUNT,
+            promise=_DTYPES,
+        )
     yield make(
         "2^24 + 1 values",
         F32,
@@ -266,7 +312,12 @@ def _statistics_cases() -> Iterator[Case]:
             make("no mask", F32, lambda context: (context.normal([3, 41]), None)),
             make("no values", F32, _padded((0, 4)), divergence=_NOTHING),
             make(
-                "1001 values near 100", BF16, near_100, drive=unconverted, divergence=_ROUNDS_COUNT
+                "1001 values near 100",
+                BF16,
+                near_100,
+                drive=unconverted,
+                divergence=_ROUNDS_COUNT,
+                promise=_DTYPES,
             ),
             make("no gradient", F32, _padded((3, 41)), drive=has_gradient, exact=returns(False)),
         ]
@@ -290,12 +341,16 @@ def _whiten_cases() -> Iterator[Case]:
     def has_gradient(utility: Function, xs: Tensor, *args: Any) -> bool:
         return utility(xs.detach().requires_grad_(), *args).requires_grad
 
+    def described(xs: Tensor, shift_mean: bool, mask: Tensor | None = None) -> Call:
+        return Call(xs, mask, shift_mean, _accelerator() if dist.is_initialized() else None)
+
     def unmasked(context: Context) -> tuple[Tensor, None]:
         return context.normal([3, 41]), None
 
     make = _whiten_case
     yield from _masked_cases(make)
     yield from _sequence_cases(make, exact.whiten, 0)
+    yield from _described(_masked() | {"shift_mean": OneOf([True, False])}, described)
     yield from _alone_and_on_ranks(
         [
             make("mean kept", F32, _padded((3, 41)), shift_mean=False),
@@ -349,6 +404,12 @@ def _moments_cases() -> Iterator[Case]:
             context.normal([size], std=2, mean=step).to(dtype) for step, size in enumerate(sizes)
         ]
 
+    def in_batches(xs: Tensor, updates: int) -> Call:
+        """The later ones are longer. Few values leave the first ones empty."""
+        dim = 0 if len(xs) >= updates else -1
+        ends = [xs.shape[dim] * step**2 // updates**2 for step in range(1, updates)]
+        return Call(_accelerator(), list(xs.tensor_split(ends, dim)))
+
     def one_sample(context: Context) -> list[Tensor]:
         return [torch.full([int(context.rank == 0)], 5.0, device=context.device)]
 
@@ -364,7 +425,12 @@ def _moments_cases() -> Iterator[Case]:
             make("an empty batch between two", F32, drifting(20, 0, 33), divergence=_NOTHING),
         ]
     )
-    yield make("many batches", F32, drifting(*sequences.LENGTHS[1:]), golden=False)
+    yield from _described(
+        {"xs": _VALUES, "updates": OneOf([3, 1, 2, 12])},
+        in_batches,
+        drive=_stream,
+        replicated=_whole,
+    )
     yield make("copied", F32, three, drive=partial(_stream, between=copy.deepcopy))
     yield make("one sample at a time", F32, drifting(1, 1, 1), divergence=one)
     yield make("a list", F32, lambda context: [[1.0]], raises=AttributeError)  # type: ignore[list-item]
@@ -428,6 +494,16 @@ _STRIDED = Divergence(
 )
 
 
+def _exact_on_any(upstreams: Function, tensor: Tensor) -> Any:
+    value = exact.reduce_mean(tensor)
+    return value, {"tensor": _exact_mean_gradient(*upstreams(value))}
+
+
+_MEANS = Description(
+    arguments={"tensor": _VALUES}, sizes=_LENGTH, differentiate=_exact_on_any, shared=False
+)
+
+
 def _mean_cases() -> Iterator[Case]:
     def normal(*shape: int, dtype: torch.dtype = F32) -> Callable[[Context], Tensor]:
         return lambda context: context.normal(shape, dtype)
@@ -453,7 +529,7 @@ def _mean_cases() -> Iterator[Case]:
     yield make("a scalar", F32, normal())
     yield make("no values", F32, normal(0, 3))
     yield make("transposed", F32, lambda context: context.normal([5, 31]).t(), divergence=_STRIDED)
-    yield make("near the largest float", F32, full(3e38, F32))
+    yield make("near the largest float", F32, full(3e38, F32), excuse=OUT_OF_RANGE)
     yield make("a list", F32, lambda context: [1.0], raises=AttributeError)  # type: ignore[arg-type,return-value]
     yield make("65504", F16, full(65504, F16), worlds=(1, 2, 4))
     rounds_up = Divergence("the original rounds each third up in float16, and their sum overflows")
@@ -462,6 +538,7 @@ def _mean_cases() -> Iterator[Case]:
     yield make("integers", F32, integers, divergence=in_place)
     yield make("bools", F32, lambda context: integers(context) > 500, divergence=in_place)
     yield _counting_collectives(make("", F32, normal(3)), None)
+    yield from series.cases(_MEANS, worlds=ANY_WORLD)
 
 
 def _timed(case: Case, **fields: Any) -> Workload:
@@ -597,6 +674,7 @@ RECORDS = [
         utility="get_global_statistics",
         summary="The mean, variance and count of the values on all ranks",
         cases=list(_statistics_cases()),
+        retired=dict.fromkeys(sequences.RETIRED),
         exact=exact.get_global_statistics,
         kernels=True,
         workloads=partial(_workloads, _statistics_at),
@@ -606,6 +684,7 @@ RECORDS = [
         utility="whiten",
         summary="Values shifted and scaled to a mean of 0 and a variance of 1",
         cases=list(_whiten_cases()),
+        retired=dict.fromkeys(sequences.RETIRED),
         exact=exact.whiten,
         kernels=True,
         workloads=partial(_workloads, _whiten_at),
@@ -615,6 +694,7 @@ RECORDS = [
         utility="RunningMoments",
         summary="The mean and standard deviation of a stream of batches",
         cases=list(_moments_cases()),
+        retired={"many batches/float32": None},
         exact=exact.running_moments,
         # The original works in float32 even on float64 values.
         tolerances=_TOLERANCES | {F64: _TOLERANCES[F32]},

@@ -10,7 +10,9 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.utils._pytree import tree_map
 
+from assay_catalog import series
 from assay_catalog.context import Context
+from assay_catalog.description import Description
 from assay_catalog.layouts import FSDP2_TENSOR_PARALLEL, TENSOR_PARALLEL, Layout, device_mesh
 from assay_catalog.record import TWO_OR_MORE, Call, Case, Function, returns
 
@@ -66,6 +68,12 @@ def _count_collectives(case: Case, utility: Function, *args: Any) -> list[int]:
 
     case.drive(counted, *args)
     return counts
+
+
+def described(description: Description) -> list[Case]:
+    layout = TENSOR_PARALLEL
+    fields = {"promise": _PROMISE, "worlds": (2, 3, 4), "mesh": layout.mesh}
+    return series.cases(description, f", {layout.name}", partial(_sharded, layout=layout), **fields)
 
 
 def cases(whole: Sequence[Case]) -> Iterator[Case]:

@@ -13,7 +13,10 @@ namespace {
 constexpr std::size_t kFailuresShown = 20, kKindsShown = 5;
 
 std::string heading(const Check& check) {
-  std::string text = fmt::format("\n{} {}\n  {}\n", check.row.is_judged() ? "FAIL" : "WRONG",
+  std::string text = fmt::format("\n{} {}\n  {}\n",
+                                 check.row.is_judged() ? "FAIL"
+                                 : check.near_miss     ? "NEAR MISS"
+                                                       : "WRONG",
                                  printable(check.row.id()), printable(check.reason));
   if (!check.shrunk.empty()) text += fmt::format("  {}\n", printable(check.shrunk));
   return text + fmt::format("  repeat: {}\n", printable(check.repeat.value_or("")));
@@ -42,6 +45,17 @@ std::string of_one_candidate(std::vector<const Check*> failed) {
   return left == 0 ? text : text + fmt::format("  {} others; --out keeps them all\n", left);
 }
 
+std::string notes(const Report& report) {
+  std::string text;
+  std::size_t count = 0;
+  for (const Check& check : report.checks) {
+    if (check.note.empty() || ++count > kKindsShown) continue;
+    text += fmt::format("\nNOTE {}\n  {}\n", printable(check.row.id()), printable(check.note));
+  }
+  if (count <= kKindsShown) return text;
+  return text + fmt::format("\n{} more notes; --out keeps them all\n", count - kKindsShown);
+}
+
 }  // namespace
 
 std::string failures_text(const Report& report) {
@@ -52,7 +66,7 @@ std::string failures_text(const Report& report) {
     const Row& row = check.row;
     (row.is_candidate() ? of_candidates[{row.utility, row.contender}] : others).push_back(&check);
   }
-  std::string text;
+  std::string text = notes(report);
   for (const auto& [candidate, failed] : of_candidates) text += of_one_candidate(failed);
 
   std::ranges::stable_partition(others, [](auto* check) { return check->row.is_judged(); });

@@ -18,7 +18,7 @@ std::vector<Figures> figures_of(const Runs& runs) {
   const RowVerdicts verdicts(runs.verdict);
   const auto is_right = [&](const Measurement* m) {
     const Check* check = m ? index.check(m->row.id()) : nullptr;
-    return m != nullptr && (check == nullptr || check->status != Status::kFail);
+    return m != nullptr && !m->near_miss && (check == nullptr || check->status != Status::kFail);
   };
 
   std::vector<Figures> all;

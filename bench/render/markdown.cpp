@@ -146,8 +146,8 @@ std::string measurements_section(const Runs& runs) {
   const bool compared = runs.baseline.has_value();
   const std::string lines = limited(rows, kTableRows, "row", [&](const Figures& row) {
     return fmt::format("| {} | {}{} | {} | {:.1f} |{}", cell(row.measurement->row.id()),
-                       ratio_text(row.speedup), row.yardstick == "aten" ? " over aten" : "",
-                       ratio_text(row.floor_ratio),
+                       row.measurement->near_miss ? kNearMiss : ratio_text(row.speedup),
+                       row.yardstick == "aten" ? " over aten" : "", ratio_text(row.floor_ratio),
                        static_cast<double>(row.measurement->peak_bytes()) / (1 << 20),
                        compared ? " " + change_text(row) + " |" : "");
   });

@@ -57,7 +57,8 @@ Json checks_data(const Report& report) {
   for (const Check& check : report.checks) {
     Json& out = rows.emplace_back(named(check.row));
     out["state"] = state_of(check);
-    if (!check.reason.empty()) out["reason"] = visible(check.reason);
+    if (!check.reason.empty())
+      out["reason"] = visible(check.note.empty() ? check.reason : check.reason + ": " + check.note);
     add_error(out, check);
   }
   return rows;
@@ -88,6 +89,7 @@ Json measurements_data(const Runs& runs) {
       add_error(out, *figures.check);
       if (figures.check->status == Status::kFail) out["state"] = state_of(*figures.check);
     }
+    if (measurement.near_miss) out["state"] = kNearMiss;
   }
   return rows;
 }

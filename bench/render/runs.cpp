@@ -39,7 +39,12 @@ std::string Run::fact(const std::string& key) const {
   return found != report.environment.end() && found->is_string() ? found->get<std::string>() : "";
 }
 
-std::string Run::label() const { return fact("commit").empty() ? file : fact("commit"); }
+std::string Run::label() const {
+  // assay's own commit says nothing of a user's kernels.
+  const bool is_users = !fact("user_commit").empty() || !fact("catalog").empty();
+  const std::string commit = fact(is_users ? "user_commit" : "commit");
+  return commit.empty() ? file : commit;
+}
 
 std::string Run::description() const {
   std::vector<std::string> parts{label(), fact("started"),

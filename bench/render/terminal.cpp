@@ -123,7 +123,8 @@ std::string table(const Report& report, const Index& index) {
       if (m.row.utility != section.utility || ranked.contains(section.utility)) continue;
       const bool first = std::exchange(work, m.row.work()) != m.row.work();
       const Check& check = *index.check(m.row.id());
-      add({first ? "  " + workload_title(m.row) : "", m.row.contender, status_text(check.status)},
+      add({first ? "  " + workload_title(m.row) : "", m.row.contender,
+           m.near_miss ? kNearMiss : status_text(check.status)},
           figures_of(m, index), error_text(check.max_error));
     }
   }
@@ -142,8 +143,10 @@ std::string ranked_table(const std::vector<const Measurement*>& field, const Ind
     line.insert(line.begin() + 1,
                 {tuned ? ratio(of_tuned.estimate) : "",
                  has_interval ? ratio(of_tuned.low) + " to " + ratio(of_tuned.high) : ""});
-    line.insert(line.begin(), {place == 0 ? "  -" : fmt::format("  {}{}", place, tie ? " tie" : ""),
-                               m->row.contender});
+    const std::string rank = m->near_miss ? kNearMiss
+                             : place == 0 ? "-"
+                                          : fmt::format("{}{}", place, tie ? " tie" : "");
+    line.insert(line.begin(), {"  " + rank, m->row.contender});
     lines.push_back(line);
   }
   if (index.beside(*field.front(), "original") == nullptr) {
@@ -160,7 +163,7 @@ std::string ranked_table(const std::vector<const Measurement*>& field, const Ind
 std::string ranked_tables(const Report& report, const Index& index) {
   std::set<std::pair<std::string, std::string>> wrong;
   for (const Check& check : report.checks) {
-    if (check.status == Status::kFail) wrong.emplace(check.row.utility, check.row.contender);
+    if (check.is_wrong()) wrong.emplace(check.row.utility, check.row.contender);
   }
   struct Field {
     std::string work;
@@ -207,7 +210,7 @@ std::string totals(const Report& report) {
   } else if (outcome(report) == kCannotJudge && !contested(report).empty()) {
     text += "No verdict: every check of a candidate was skipped.\n";
   }
-  if (report.environment.value("originals", "") == "goldens") {
+  if (report.fact("originals") == "goldens" && report.fact("catalog").is_null()) {
     text += "Checked against the committed goldens; --originals DIR also runs and times them.\n";
   }
   return text + fmt::format("{} passed ({} with a declared divergence), {} failed, {} skipped\n",

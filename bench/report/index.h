@@ -21,6 +21,11 @@ class Index {
   const Report& report() const { return report_; }
   const Check* check(const std::string& id) const { return find(checks_, id); }
   const Measurement* measurement(const std::string& id) const { return find(measurements_, id); }
+  // A measurement, unless it is of a near miss.
+  const Measurement* trusted(const std::string& id) const {
+    const Measurement* found = measurement(id);
+    return found != nullptr && !found->near_miss ? found : nullptr;
+  }
 
   // That contender's time for the same work.
   const Measurement* beside(const Measurement& other, const std::string& contender) const {

@@ -20,8 +20,9 @@ std::optional<double> amount_if(const std::optional<Field>& field) {
 
 std::int64_t bytes_if(const std::optional<Field>& field) { return field ? field->bytes() : 0; }
 
+bool flag_if(const std::optional<Field>& field) { return field && field->flag(); }
+
 Row read_row(const Field& in) {
-  const auto shared = in.find("shared_gpu");
   Row row{.utility = in.at("utility").text(),
           .case_name = text_if(in.find("case")).value_or(""),
           .dtype = text_if(in.find("dtype")),
@@ -30,7 +31,7 @@ Row read_row(const Field& in) {
           .ranks = in.at("ranks").count(),
           .backend = text_if(in.find("backend")),
           .mesh = text_if(in.find("mesh")),
-          .shared_gpu = shared && shared->flag(),
+          .shared_gpu = flag_if(in.find("shared_gpu")),
           .stored_id = in.at("id").text()};
   if (row.stored_id.empty()) in.at("id").refuse("is empty");
   return row;
@@ -46,7 +47,11 @@ Check read_check(const Field& in) {
               .repeat = text_if(in.find("repeat")),
               .shrunk = text_if(in.find("shrunk")).value_or(""),
               .kind = Json(text_if(in.find("kind"))),
-              .subject = text_if(in.find("subject")).value_or("")};
+              .subject = text_if(in.find("subject")).value_or(""),
+              .near_miss = flag_if(in.find("near_miss")),
+              .note = text_if(in.find("note")).value_or(""),
+              .choices = text_if(in.find("choices")).value_or("")};
+  if (const auto inputs = in.find("inputs")) check.inputs = inputs->count();
   if (const auto oracles = in.find("oracles")) {
     for (const Field& oracle : oracles->items()) check.oracles.push_back(oracle.text());
   }
@@ -81,7 +86,8 @@ Measurement read_measurement(const Field& in) {
                           .floor_rounds = read_floors(in),
                           .bytes_moved = bytes_if(in.find("bytes_moved")),
                           .output_bytes = bytes_if(in.find("output_bytes")),
-                          .gpu_state = text_if(in.find("gpu_state"))};
+                          .gpu_state = text_if(in.find("gpu_state")),
+                          .near_miss = flag_if(in.find("near_miss"))};
   if (measurement.seconds.empty()) in.at("seconds").refuse("has no rounds");
   const std::int64_t peak = in.at("peak_bytes").bytes();
   measurement.device_peak_bytes = std::min(peak, bytes_if(in.find("device_peak_bytes")));

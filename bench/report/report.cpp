@@ -29,7 +29,9 @@ Check& Report::check_of(const Row& row) {
 }
 
 void Report::append(const Report& part) {
-  for (const auto& [key, value] : part.environment.items()) environment.emplace(key, value);
+  Json facts = part.environment;
+  facts.update(environment, /*merge_objects=*/true);
+  environment = std::move(facts);
   checks.insert(checks.end(), part.checks.begin(), part.checks.end());
   measurements.insert(measurements.end(), part.measurements.begin(), part.measurements.end());
   dropped.insert(dropped.end(), part.dropped.begin(), part.dropped.end());
@@ -37,8 +39,9 @@ void Report::append(const Report& part) {
 
 bool tells_more(const Check& a, const Check& b) {
   const auto order = [](const Check& check) {
-    return std::tuple(check.status != Status::kFail, check.kind == Kind::kNotRaised,
-                      check.row.backend.has_value(), check.problem().was_stopped());
+    return std::tuple(check.status != Status::kFail, check.near_miss,
+                      check.kind == Kind::kNotRaised, check.row.backend.has_value(),
+                      check.problem().was_stopped());
   };
   return order(a) < order(b);
 }

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <filesystem>
 #include <map>
@@ -18,6 +19,12 @@ inline constexpr char kReportSchema[] = "assay.report/1";
 
 // The `utility` of a failure that belongs to no case, such as ranks that could not start.
 inline constexpr char kHarnessUtility[] = "assay";
+
+// How the names of the cases start whose inputs are drawn anew in each run.
+inline constexpr char kDrawnCase[] = "drawn";
+
+// How a time is marked whose contender missed a bound.
+inline constexpr char kNearMiss[] = "near miss";
 
 // The way in which times are measured. Those of two methods are never compared.
 inline constexpr int kMethod = 2;
@@ -64,10 +71,29 @@ struct Check {
   std::string shrunk;  // Of a candidate's leading failure: the smaller input, or why there is none.
   Kind kind = Kind::kNone;  // With `reason` and `subject`, the Problem of a failure.
   std::string subject;
+  bool near_miss = false;  // It failed by rounding alone, and is as near as the original.
+  std::string note;        // How a candidate went wrong where that does not count.
+  int inputs = 1;          // A described case has many.
+  std::string choices;     // Those that make the failing one, in JSON.
+
+  // Turns a failure into a note.
+  void excuse(const std::string& why) {
+    *this = {.row = row, .reason = why + ", so what it does is only noted", .note = reason};
+  }
+  // Says which of a described case's inputs it failed on.
+  void place(const std::string& about, const std::string& its_choices) {
+    reason += "; with " + about;
+    choices = its_choices;
+  }
 
   Problem problem() const { return {kind, reason, subject}; }
+  bool is_wrong() const { return status == Status::kFail && !near_miss; }
+  bool is_worse_than(const Check& other) const {
+    return std::pair(status, is_wrong()) > std::pair(other.status, other.is_wrong());
+  }
   void fail(const Problem& why) {
     status = Status::kFail;
+    near_miss = false;
     std::tie(kind, reason, subject) = std::tie(why.kind, why.text, why.subject);
   }
 };
@@ -104,6 +130,7 @@ struct Measurement {
   // Of a candidate: the rounds of `tuned` that took turns with it, in its own process.
   std::vector<double> anchor_seconds;
   std::vector<Pair> pairs;
+  bool near_miss = false;  // Its contender missed a bound, so it is never ranked or gated.
 
   std::int64_t peak_bytes() const { return host_peak_bytes + device_peak_bytes; }
   std::optional<double> floor_seconds() const;
@@ -125,6 +152,7 @@ struct Report {
   void mark_cut_short() { environment["deadline_passed"] = true; }
 
   int count(Status status) const;
+  bool has_wrong_check() const { return std::ranges::any_of(checks, &Check::is_wrong); }
   Check& check_of(const Row& row);  // It must have one.
   // Adds the rows of another part of the run, and the facts that this one lacks.
   void append(const Report& part);

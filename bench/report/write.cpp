@@ -34,6 +34,10 @@ void to_json(Json& out, const Check& check) {
               {"repeat", check.repeat}});
   if (check.kind != Kind::kNone) out.update({{"kind", check.kind}, {"subject", check.subject}});
   if (!check.shrunk.empty()) out["shrunk"] = check.shrunk;
+  if (check.near_miss) out["near_miss"] = true;
+  if (!check.note.empty()) out["note"] = check.note;
+  if (check.inputs > 1) out["inputs"] = check.inputs;
+  if (!check.choices.empty()) out["choices"] = check.choices;
 }
 
 void to_json(Json& out, const Measurement& m) {
@@ -49,6 +53,7 @@ void to_json(Json& out, const Measurement& m) {
               {"counts", m.counts},
               {"counters", m.counters},
               {"gpu_state", m.gpu_state}});
+  if (m.near_miss) out["near_miss"] = true;
   if (!m.process.empty()) out["process"] = m.process;
   if (!m.kernel_seconds.empty()) out["kernel_seconds"] = m.kernel_seconds;
   if (!m.anchor_seconds.empty()) out["anchor_seconds"] = m.anchor_seconds;

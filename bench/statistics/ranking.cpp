@@ -9,10 +9,14 @@ std::vector<Standing> ranking(const std::vector<const Measurement*>& field, cons
   std::vector<Standing> order;
   order.reserve(field.size());
   for (const Measurement* m : field) order.push_back({m});
-  std::ranges::stable_sort(order, {}, [&](auto& s) { return time_of(*s.measurement, report).log; });
+  std::ranges::stable_sort(order, {}, [&](auto& s) {
+    return std::pair(s.measurement->near_miss, time_of(*s.measurement, report).log);
+  });
   if (!std::ranges::all_of(field, [](auto* m) { return has_spread(*m); })) return order;
 
-  for (std::size_t i = 0; i < order.size(); ++i) {
+  const auto ranked =
+      std::span(order).first(std::ranges::count(field, false, &Measurement::near_miss));
+  for (std::size_t i = 0; i < ranked.size(); ++i) {
     Standing& standing = order[i];
     int faster = 0;
     for (Standing& earlier : std::span(order).first(i)) {
@@ -25,7 +29,7 @@ std::vector<Standing> ranking(const std::vector<const Measurement*>& field, cons
     }
     standing.place = faster + 1;
   }
-  std::ranges::stable_sort(order, {}, &Standing::place);
+  std::ranges::stable_sort(ranked, {}, &Standing::place);
   return order;
 }
 

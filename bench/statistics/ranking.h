@@ -11,12 +11,12 @@ inline constexpr double kTieMargin = 0.02;
 
 struct Standing {
   const Measurement* measurement;
-  int place = 0;     // From 1, or 0 if there were too few rounds to tell.
+  int place = 0;     // From 1. 0 for a near miss, or with too few rounds to tell.
   bool tie = false;  // Another is neither clearly faster nor clearly slower.
 };
 
 // The measurements of one piece of work, by place and then by time. A place comes after those of
-// all who are clearly faster, and only after those.
+// all who are clearly faster, and only after those. Near misses come last.
 std::vector<Standing> ranking(const std::vector<const Measurement*>& field, const Index& report);
 
 }  // namespace assay::bench

@@ -42,7 +42,7 @@ Report in_each_process(Job job, ForkServer* forks) {
   options.rounds = share_of(0);
   Report report = supervise_all(job, forks);
   for (int process = 1; process < processes && !report.measurements.empty(); ++process) {
-    if (job.candidate && report.count(Status::kFail) > 0) break;
+    if (job.candidate && report.has_wrong_check()) break;
     if (deadline_has_passed(job)) {
       report.mark_cut_short();
       break;
@@ -65,6 +65,17 @@ Report in_each_process(Job job, ForkServer* forks) {
   return report;
 }
 
+void shrink_leading_failure(const Job& job, const std::string& contender, Report& report,
+                            ForkServer* forks) {
+  if (job.options.failures.empty() || !job.options.replay.empty()) return;
+  Check* leading = nullptr;
+  for (Check& check : report.checks) {
+    if (check.status != Status::kFail || check.row.contender != contender) continue;
+    if (leading == nullptr || tells_more(check, *leading)) leading = &check;
+  }
+  if (leading != nullptr) shrink(job, *leading, forks);
+}
+
 Report run_candidate(Job job, const Candidate& candidate, ForkServer* forks) {
   job.candidate = candidate;
   Report report = in_each_process(job, forks);
@@ -72,21 +83,19 @@ Report run_candidate(Job job, const Candidate& candidate, ForkServer* forks) {
   const int passed = static_cast<int>(report.checks.size()) - failed - skipped;
   fmt::print(stderr, "{} for {} {}: {} passed, {} failed, {} skipped\n", printable(candidate.name),
              candidate.utility,
-             failed > 0              ? "is wrong"
-             : report.is_cut_short() ? "was stopped by the deadline"
-             : passed > 0            ? "passes"
-                                     : "was not checked",
+             report.has_wrong_check() ? "is wrong"
+             : failed > 0             ? "misses the bound"
+             : report.is_cut_short()  ? "was stopped by the deadline"
+             : passed > 0             ? "passes"
+                                      : "was not checked",
              passed, failed, skipped);
   if (job.options.times && outcome(report) == kPassed && report.measurements.empty()) {
     fmt::print(stderr, "{} was not timed: it took no workload; --dtype and --shape choose others\n",
                printable(candidate.name));
   }
-  if (failed == 0) return report;
-
-  report.measurements.clear();
-  if (!job.options.failures.empty() && job.options.replay.empty()) {
-    shrink(job, *std::ranges::min_element(report.checks, tells_more), forks);
-  }
+  if (report.has_wrong_check()) report.measurements.clear();
+  for (Measurement& m : report.measurements) m.near_miss = failed > 0;
+  shrink_leading_failure(job, candidate.name, report, forks);
   return report;
 }
 
@@ -99,6 +108,8 @@ Report run_this_build(const Job& job) {
     theirs.append(run_candidate(job, candidate, forks));
   }
   Report report = in_each_process(job, forks);
+  // In a user's catalog, `tuned` is the user's kernel.
+  if (!job.options.catalog.empty()) shrink_leading_failure(job, "tuned", report, forks);
   report.append(theirs);
   return report;
 }

@@ -23,8 +23,9 @@ std::vector<T> from_all(const std::map<std::string, std::map<int, T>>& results, 
 }  // namespace
 
 void Ledger::heard(int rank, const event::Event& event) {
-  if (const auto* plan = std::get_if<event::Planned>(&event); plan && rank == 0 && !has_plan()) {
-    plan_ = *plan;
+  if (const auto* plan = std::get_if<event::Planned>(&event); plan && rank == 0) {
+    if (!has_plan()) plan_ = *plan;
+    part_ = {};
   } else if (const auto* checked = std::get_if<event::Checked>(&event)) {
     checks_[checked->check.row.id()][rank] = *checked;
   } else if (const auto* measured = std::get_if<event::Measured>(&event)) {
@@ -35,7 +36,18 @@ void Ledger::heard(int rank, const event::Event& event) {
         .counts.insert(counted->counts.begin(), counted->counts.end());
   } else if (const auto* done = std::get_if<event::Done>(&event)) {
     done_[done->task].insert(rank);
+    if (rank == 0) part_ = {};
+  } else if (const auto* part = std::get_if<event::Part>(&event); part && rank == 0) {
+    part_ = *part;
+  } else if (const auto* loading = std::get_if<event::Loading>(&event)) {
+    if (rank == 0 && loading->has_ended) plan_.environment.update(loading->facts);
   }
+}
+
+Check Ledger::failure_of(const Row& row, const Fault& fault) const {
+  Check check = failed(row, fault.problem);
+  if (!part_.choices.empty()) check.place(part_.about, part_.choices);
+  return check;
 }
 
 void Ledger::stop_at_deadline(const std::vector<Row>& expected) {
@@ -57,7 +69,7 @@ void Ledger::charge(const Fault& fault, Job& job) {
       if (row.id() == fault.row) culprit = &row;
       // While recording, a fault of the original is an outcome, which the next launch judges.
       if (fault.row.empty() || (row.id() == fault.row && !recording)) {
-        faulted_[row.id()] = failed(row, fault.problem);
+        faulted_[row.id()] = failure_of(row, fault);
       }
     }
   }
@@ -81,10 +93,12 @@ void Ledger::charge_candidate(const Fault& fault, Job& job) {
   for (const event::Task& task : plan_.tasks) {
     if (task.name != fault.task) continue;
     const Row& row = task.rows.at(0);
-    faulted_[row.id()] = failed(row, fault.problem);
+    faulted_[row.id()] = failure_of(row, fault);
     job.so_far.finished.insert(task.name);
     if (fault.problem.kind == Kind::kLoading) {
       job.so_far.given_up = "the candidate could not be loaded";
+    } else if (!task.excuse.empty()) {
+      faulted_[row.id()].excuse(task.excuse);
     } else if (++fault_counts_[{row.utility, row.contender}] >= kFaultsAllowed) {
       job.so_far.given_up = "the candidate kept crashing or hanging";
     }
@@ -104,18 +118,13 @@ void Ledger::add_to(Report& report) const {
         check = merge(all);
       }
       const auto timed = from_all(measurements_, row, ranks_);
-      if (check.status < Status::kSkipped && !timed.empty()) {
+      if ((check.status < Status::kSkipped || check.near_miss) && !timed.empty()) {
         report.measurements.push_back(merge(timed));
+        report.measurements.back().near_miss = check.near_miss;
       }
       report.checks.push_back(std::move(check));
     }
   }
-}
-
-int Ledger::failures() const {
-  Report report;
-  add_to(report);
-  return report.count(Status::kFail);
 }
 
 std::size_t Ledger::tasks_done() const {

@@ -25,7 +25,6 @@ class Ledger {
   void charge(const Fault& fault, Job& job);
 
   void add_to(Report& report) const;
-  int failures() const;
 
   // Of the first plan.
   bool has_plan() const { return !plan_.environment.empty(); }
@@ -34,10 +33,12 @@ class Ledger {
   std::size_t tasks_done() const;
 
  private:
+  Check failure_of(const Row& row, const Fault& fault) const;
   void charge_candidate(const Fault& fault, Job& job);
 
   std::size_t ranks_;
   event::Planned plan_;
+  event::Part part_;  // Of the task at hand.
   bool cut_short_ = false;
   std::map<std::string, std::set<int>> done_;
   // By row id, then by rank.

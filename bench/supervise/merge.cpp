@@ -21,7 +21,7 @@ void raise_each(std::vector<double>& values, const std::vector<double>& others) 
 
 Check merge(const std::vector<event::Checked>& ranks) {
   const auto worst = std::max_element(
-      ranks.begin(), ranks.end(), [](auto& a, auto& b) { return a.check.status < b.check.status; });
+      ranks.begin(), ranks.end(), [](auto& a, auto& b) { return b.check.is_worse_than(a.check); });
   Check merged = worst->check;
   if (merged.status == Status::kFail && ranks.size() > 1) {
     merged.reason = fmt::format("rank {}: {}", worst - ranks.begin(), merged.reason);

@@ -141,7 +141,7 @@ void time_in_pairs(const std::vector<Match>& matches, const ThresholdOf& thresho
   const Index baseline(*report.baseline);
   std::vector<Measurement*> open;
   for (Measurement& m : report.measurements) {
-    if (baseline.measurement(m.row.id()) != nullptr) open.push_back(&m);
+    if (!m.near_miss && baseline.trusted(m.row.id()) != nullptr) open.push_back(&m);
   }
   const std::size_t rows = open.size();
   Pairing pairing(report);
@@ -162,9 +162,8 @@ void time_in_pairs(const std::vector<Match>& matches, const ThresholdOf& thresho
     });
   }
   const Index checked(report);
-  std::erase_if(report.measurements, [&](const Measurement& m) {
-    return checked.check(m.row.id())->status == Status::kFail;
-  });
+  std::erase_if(report.measurements,
+                [&](const Measurement& m) { return checked.check(m.row.id())->is_wrong(); });
 }
 
 }  // namespace assay::bench

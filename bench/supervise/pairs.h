@@ -7,7 +7,7 @@
 
 // The old side of a paired run. Its workers are this build's, with this build's catalog, so that
 // both sides do the same work and are timed in the same way. Only the library or the candidate is
-// the old one.
+// the old one. A user's catalog names its kernels, so it comes from the old checkout with them.
 namespace assay::bench {
 
 // Two jobs whose rows take turns: those of the two libraries, or of two versions of a candidate.

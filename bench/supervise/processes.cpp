@@ -12,9 +12,9 @@ void append(std::vector<T>& values, const std::vector<T>& more) {
 }
 
 void pool(Check& check, const Check& later) {
-  if (later.status > check.status) {
-    std::tie(check.status, check.kind, check.reason, check.subject) =
-        std::tie(later.status, later.kind, later.reason, later.subject);
+  if (later.is_worse_than(check)) {
+    std::tie(check.status, check.kind, check.reason, check.subject, check.near_miss) =
+        std::tie(later.status, later.kind, later.reason, later.subject, later.near_miss);
     if (later.status != Status::kDiverges) check.reason += " (in a later process)";
   }
   check.max_error = std::max(check.max_error, later.max_error);
@@ -32,6 +32,7 @@ void pool(Measurement& measurement, const Measurement& later) {
   }
   append(measurement.floor_rounds, later.floor_rounds);
   measurement.gpu_state = later.gpu_state;
+  measurement.near_miss |= later.near_miss;
 }
 
 }  // namespace
@@ -52,7 +53,7 @@ void pool(Report& report, const Report& later) {
       return is_whole;
     }
     if (is_whole || found->status != Status::kSkipped) pool(report.check_of(m.row), *found);
-    return is_whole ? again.measurement(m.row.id()) == nullptr : found->status == Status::kFail;
+    return is_whole ? again.measurement(m.row.id()) == nullptr : found->is_wrong();
   });
   for (Measurement& m : report.measurements) {
     if (const Measurement* more = again.measurement(m.row.id())) pool(m, *more);

@@ -59,7 +59,9 @@ std::string replay(Job job, const fs::path& file, ForkServer* forks) {
   job.options.cases.clear();
   Report report;
   supervise(job, report, forks);
-  const auto failed = std::ranges::find(report.checks, Status::kFail, &Check::status);
+  const auto failed = std::ranges::find_if(report.checks, [](const Check& check) {
+    return check.status == Status::kFail && check.row.is_judged();
+  });
   return failed == report.checks.end() ? "" : failed->reason;
 }
 
@@ -80,7 +82,9 @@ fs::path keep(const fs::path& file, const fs::path& folder, const Row& row) {
 
 std::string obstacle(const Check& failure) {
   if (failure.row.backend) return "the case runs on ranks";
-  if (failure.kind == Kind::kLoading) return "no input had been passed yet";
+  if (failure.kind == Kind::kCatalog) return "the fault is the catalog's";
+  if (failure.kind == Kind::kLoading || failure.kind == Kind::kHarness)
+    return "no input had been passed yet";
   return failure.problem().was_stopped() ? "each trial would run into the limit again" : "";
 }
 
@@ -93,6 +97,11 @@ void shrink(const Job& whole, Check& failure, ForkServer* forks) {
 
   Job job = whole;
   job.options.cases = {row.case_key()};
+  job.so_far.choices = failure.choices;
+  if (!job.candidate) {
+    job.options.names = {row.utility};
+    job.options.candidates.clear();
+  }
   try {
     const event::Shrunk found = search(job, row, forks);
     if (!found.alone) failure.repeat = repeat_command(whole.options, row, /*whole_utility=*/true);

@@ -54,7 +54,10 @@ Supervised supervise(Job job, Report& report, ForkServer* forks, const std::vect
       fault.reset();
     }
     if (fault) ledger.charge(*fault, job);
-    job.so_far.failures = failures + ledger.failures();
+    Report so_far;
+    ledger.add_to(so_far);
+    job.so_far.failures = failures + so_far.count(Status::kFail);
+    job.so_far.is_wrong |= so_far.has_wrong_check();
     // The user's torchrun owns its ranks, and only it could start them again.
   } while (fault && !fault->task.empty() && !(job.grouped && job.external));
   ledger.add_to(report);
@@ -73,7 +76,9 @@ Report supervise_all(Job job, ForkServer* forks) {
   // they report a candidate's cases as skipped.
   if (job.external ? job.candidate.has_value() : alone.grouped_rows.empty()) return report;
   job.grouped = true;
-  job.so_far = {.failures = alone.so_far.failures, .given_up = alone.so_far.given_up};
+  job.so_far = {.failures = alone.so_far.failures,
+                .is_wrong = alone.so_far.is_wrong,
+                .given_up = alone.so_far.given_up};
   supervise(job, report, forks, alone.grouped_rows);
   return report;
 }

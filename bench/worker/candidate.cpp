@@ -13,9 +13,10 @@ constexpr std::size_t kUntimedTrials = 2;
 
 // The signature of how the candidate fails on `spec`. An input that `tuned` fails too is not a fair
 // one.
-std::string try_case(const Worker& worker, Task task, const py::object& spec, Goldens& goldens) {
-  const bool unchanged = spec.is(task.spec.source);
-  task.spec = read_case(task.spec.record, spec, 1);
+std::string try_case(const Worker& worker, const Task& whole, const py::object& spec,
+                     Goldens& goldens) {
+  const bool unchanged = spec.is(whole.spec.source);
+  const Task task = with_case(whole, spec, 1);
   const Verifier verifier(worker, task, unchanged ? goldens.find(task) : nullptr);
   if (!unchanged && task.anchor &&
       verifier.check(*task.anchor).result.check.status == Status::kFail)
@@ -38,7 +39,8 @@ void Guest::load(const Task& task, const std::string& target) {
   worker_.begin(task, task.contenders.front());
   loaded_ = loader.attr("load")(task.spec.record, target, imports, libraries);
   worker_.ranks.barrier();
-  worker_.send(event::Loading{.has_ended = true});
+  const Json digest{{worker_.job.candidate->name, text_of(loaded_.attr("digest"))}};
+  worker_.send(event::Loading{true, {{"candidate_hashes", digest}}});
 }
 
 std::string Guest::obstacle(const Task& task) const {
@@ -63,11 +65,14 @@ void Guest::admit(Task& task) {
   if (!candidate.skip.empty()) return;
   if (!loaded_) load(task, job.candidate->target);
   candidate.function = loaded_.attr("entered");
+  task.support = loaded_.attr("support");
   candidate.skip = obstacle(task);
 }
 
-void Guest::finish(bool failed_here) {
-  if (worker_.job.candidate && worker_.ranks.any(failed_here)) ++failures_;
+void Guest::finish(const Check& worst) {
+  if (!worker_.job.candidate) return;
+  failures_ += worker_.ranks.any(worst.status == Status::kFail) ? 1 : 0;
+  is_wrong_ |= worker_.ranks.any(worst.is_wrong());
 }
 
 void Guest::shrink(Task& task, Goldens& goldens) {
@@ -90,13 +95,14 @@ void Guest::shrink(Task& task, Goldens& goldens) {
     ++trials;
     return py::bytes(signature);
   });
-  const py::cpp_function build([&](int variant) {
+  const py::cpp_function build([&](const py::object& spec, int variant) {
     worker_.begin(task);
-    return py::object(Inputs(worker_, task, variant).call());
+    return py::object(Inputs(worker_, with_case(task, spec, 1), variant).call());
   });
-  const py::object found = import("assay_worker.candidates.shrink")
-                               .attr("shrink")(task.spec.record, task.spec.source, build, kind_of,
-                                               job.scratch + "/" + kShrunkFile);
+  const py::object found =
+      import("assay_worker.candidates.shrink")
+          .attr("shrink")(task.spec.record, task.spec.source, job.so_far.choices, build, kind_of,
+                          job.scratch + "/" + kShrunkFile);
   worker_.send(event::Shrunk{text_of(found.attr("note")), found.attr("saved").cast<bool>(),
                              found.attr("alone").cast<bool>()});
 }

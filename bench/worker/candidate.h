@@ -15,9 +15,9 @@ class Guest {
   // to run loads the candidate, and so takes the blame if that ends the process.
   void admit(Task& task);
 
-  // Counts a task that this rank may have seen it fail.
-  void finish(bool failed_here);
-  bool has_failed() const { return failures_ > 0; }
+  // Counts a task, by this rank's worst check of it.
+  void finish(const Check& worst);
+  bool is_wrong() const { return is_wrong_; }
 
   // Looks for a smaller input that fails as the task's own does, and reports to the supervisor.
   void shrink(Task& task, Goldens& goldens);
@@ -29,6 +29,7 @@ class Guest {
   const Worker& worker_;
   py::object loaded_;
   int failures_ = worker_.job.candidate ? worker_.job.so_far.failures : 0;
+  bool is_wrong_ = worker_.job.candidate && worker_.job.so_far.is_wrong;
 };
 
 }  // namespace assay::bench

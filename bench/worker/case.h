@@ -27,14 +27,17 @@ struct Divergence {
 struct Case {
   py::object record, source;  // For the worker's own Python.
   std::string utility, name, key;
-  std::optional<std::string> dtype, mesh, promise;
-  bool has_kernels = false, has_golden = false, has_additions = false, mutates = false;
-  bool is_grouped = false, fits_world = true;
+  std::optional<std::string> dtype, mesh, promise, excuse;
+  bool has_kernels = false, has_golden = false, has_original = false, mutates = false;
+  bool is_grouped = false, fits_world = true, is_repeated = true;
   Devices devices;
   Divergence divergence;
-  Margin bound, tolerance;
+  // What is asked of assay's code, of candidates and peers, and of the original. A near miss is
+  // within the last two together, in the input's own precision.
+  Margin bound, fair, tolerance, near;
   double max_error = 0;
-  py::object inputs, drive, exact, raises, leeway, replicated, needs;
+  py::object inputs, drive, exact, raises, leeway, replicated, needs, reference;
+  py::object parts;  // Of a described case.
 
   bool is_workload = false;
   std::int64_t reads = 0, writes = 0, uploads = 0;

@@ -2,6 +2,7 @@
 
 #include <csignal>
 
+#include "bench/protocol/installation.h"
 #include "bench/worker/measure/affinity.h"
 #include "bench/worker/plan.h"
 #include "bench/worker/run.h"
@@ -25,9 +26,18 @@ void list(Channel& channel) {
 }
 
 void announce(const Worker& worker, const Plan& plan) {
+  const Options& options = worker.job.options;
+  std::vector<std::string> targets;
+  for (const Candidate& candidate : candidates_of(options.candidates))
+    targets.push_back(candidate.target);
   event::Planned planned{.dropped = plan.dropped};
   planned.environment =
-      as_json(import("assay_worker.machine").attr("describe")(worker.job.grouped));
+      as_json(import("assay_worker.machine").attr("describe")(worker.job.grouped, targets));
+  planned.environment["retired"] = plan.retired;
+  if (worker.job.records()) {
+    planned.environment["goldens"] =
+        text_of(import("assay_worker.goldens").attr("folder")(options.goldens));
+  }
   planned.environment.update({{"assay", ASSAY_VERSION},
                               {"device", worker.device.type()},
                               {"gpu", worker.device.gpu_name()}});
@@ -36,7 +46,7 @@ void announce(const Worker& worker, const Plan& plan) {
   }
   for (const Task& task : plan.tasks) {
     if (planned.tasks.empty() || planned.tasks.back().name != task.name)
-      planned.tasks.push_back({task.name});
+      planned.tasks.push_back({task.name, {}, task.spec.excuse.value_or("")});
     for (const Contender& contender : task.contenders)
       planned.tasks.back().rows.push_back(contender.row);
   }
@@ -45,6 +55,10 @@ void announce(const Worker& worker, const Plan& plan) {
 
 void work(Ranks& ranks, bool& started) {
   const Job& job = ranks.channel().job();
+  if (!job.old_checkout.empty()) {
+    import("assay_worker.other_checkout").attr("use")(job.checkout, job.old_checkout);
+  }
+  import("assay_worker.catalog").attr("choose")(job.options.catalog);
   if (job.step == Step::kList) return list(ranks.channel());
 
   Device device(job, ranks.rank());

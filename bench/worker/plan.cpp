@@ -19,12 +19,16 @@ class Planner {
       originals_ = import("assay_reference.originals").attr("Originals")(options_.originals);
     }
     for (const Candidate& candidate : candidates_) {
-      selection_.attr("require_selected")(candidate.utility, records_);
+      if (!job_.is_baseline) selection_.attr("require_selected")(candidate.utility, records_);
     }
   }
 
   Plan plan() const {
     Plan plan;
+    if (job_.candidate &&
+        import("assay_worker.other_checkout").attr("lacks")(job_.candidate->target).cast<bool>())
+      return plan;
+    plan.retired = selection_.attr("retired")(records_).cast<std::vector<std::string>>();
     // A utility has one budget, for its workloads here and those on ranks.
     std::map<std::string, int> workloads;
     for (const py::handle pair : selection_.attr("cases")(
@@ -50,6 +54,10 @@ class Planner {
     if (job_.candidate && !job_.is_baseline && plan.tasks.empty() && plan.grouped.empty()) {
       throw InputError(fmt::format("{} is for {}, and no case of that is selected",
                                    job_.candidate->name, job_.candidate->utility));
+    }
+    // What a candidate does with an invalid argument may spoil its process.
+    if (job_.candidate) {
+      std::ranges::stable_partition(plan.tasks, [](const Task& task) { return !task.spec.excuse; });
     }
     for (Task& task : plan.tasks) {
       task.budget = options_.budget / std::max(1, workloads[task.spec.utility]);
@@ -127,6 +135,10 @@ class Planner {
                          const std::string& skip = "") {
       task.contenders.push_back({row(task, name), function, blocked.empty() ? skip : blocked});
     };
+    const bool has_original = originals_ || spec.reference;
+    if (job_.records() && !has_original) {
+      throw InputError("record needs the originals: pass --originals DIR or set ASSAY_ORIGINALS");
+    }
     if (job_.records()) return add("original", spec.bind(originals_, true));
 
     const py::object ours = spec.bind(worker_.library);
@@ -135,11 +147,12 @@ class Planner {
     add("tuned", ours, unbuilt ? "this build has no CUDA kernels" : "");
     if (spec.has_kernels) add("aten", ours);
 
-    if (originals_ && !spec.has_additions && !spec.is_fatal_on(device_.kind())) {
+    if (has_original && spec.has_original && !spec.is_fatal_on(device_.kind())) {
       add("original", spec.bind(originals_, true));
       if (spec.is_workload && (options_.compiled || (options_.peers && spec.has_kernels))) {
         const py::object compiled = import("assay_worker.compiled");
-        const py::object unchunked = compiled.attr("Unchunked")(originals_);
+        const py::object unchunked =
+            compiled.attr("Unchunked")(originals_ ? originals_ : py::none());
         add("compiled", compiled.attr("compile_each_shape")(spec.bind(unchunked, true)));
       }
     }

@@ -7,9 +7,10 @@
 namespace assay::bench {
 
 struct Plan {
-  std::vector<Task> tasks;    // For this launch.
-  std::vector<Task> grouped;  // Those that wait for a launch with a process group.
-  std::vector<Row> dropped;   // The workloads that only another build's own catalog has.
+  std::vector<Task> tasks;           // For this launch.
+  std::vector<Task> grouped;         // Those that wait for a launch with a process group.
+  std::vector<Row> dropped;          // The workloads that only another build's own catalog has.
+  std::vector<std::string> retired;  // "UTILITY/CASE" of cases that were deleted on purpose.
 };
 
 // Resolves names, originals and inputs, so that bad input shows before work starts. In the process

@@ -1,9 +1,12 @@
 #include "bench/worker/run.h"
 
+#include <algorithm>
+
 #include "bench/worker/candidate.h"
 #include "bench/worker/measure/affinity.h"
 #include "bench/worker/measure/measure.h"
 #include "bench/worker/measure/timer.h"
+#include "bench/worker/verify/series.h"
 #include "bench/worker/verify/verifier.h"
 
 namespace assay::bench {
@@ -16,39 +19,47 @@ void prepare_for_a_workload(const Worker& worker, std::optional<ThreadsApart>& a
   if (worker.device.is_cpu()) apart.emplace();
 }
 
-// Returns whether a check failed on this rank, and adds the rows that it timed to `measured`.
-bool run_task(const Worker& worker, const Task& task, Goldens& goldens, bool timed,
-              Entries& measured) {
-  bool has_failed = false;
+// Returns this rank's worst check, and adds the rows that it timed to `measured`.
+Check run_task(const Worker& worker, const Task& task, Goldens& goldens, bool timed,
+               Entries& measured) {
+  Check worst{.status = Status::kPass};
   const auto report = [&](const event::Checked& result) {
-    has_failed |= result.check.status == Status::kFail;
+    if (result.check.is_worse_than(worst)) worst = result.check;
     worker.send(result);
   };
-  std::optional<ThreadsApart> apart;
-  if (task.spec.is_workload) prepare_for_a_workload(worker, apart);
-  std::optional<Verifier> verifier;
-  std::vector<const Contender*> verified;
+  std::vector<const Contender*> entered, verified;
   for (const Contender& contender : task.contenders) {
     if (worker.job.so_far.faults.contains(contender.row.id())) continue;
-    if (!contender.skip.empty()) {
+    if (contender.skip.empty()) {
+      entered.push_back(&contender);
+    } else {
       report({{contender.row, Status::kSkipped, contender.skip}});
-      continue;
     }
-    if (!verifier) verifier.emplace(worker, task, goldens.find(task));
-    const Verdict verdict = verifier->check(contender);
-    report(verdict.result);
-    if (!worker.ranks.any(!verdict.may_be_timed)) verified.push_back(&contender);
   }
-  if (!timed || !task.spec.is_workload || !verifier || verified.empty()) return has_failed;
+  if (entered.empty()) return worst;
+  if (task.spec.parts && task.unprepared.empty()) {
+    std::ranges::for_each(check_series(worker, task, entered), report);
+    return worst;
+  }
+
+  std::optional<ThreadsApart> apart;
+  if (task.spec.is_workload) prepare_for_a_workload(worker, apart);
+  const Verifier verifier(worker, task, goldens.find(task));
+  for (const Contender* contender : entered) {
+    const Verdict verdict = verifier.check(*contender);
+    report(verdict.result);
+    if (!worker.ranks.any(!verdict.may_be_timed)) verified.push_back(contender);
+  }
+  if (!timed || !task.spec.is_workload || verified.empty()) return worst;
 
   const Contender* anchor = task.anchor ? &*task.anchor : nullptr;
   if (anchor != nullptr) {
     verified.insert(verified.begin(), anchor);
     worker.send(event::RightSoFar());
   }
-  const auto inspect = [&](const Contender& contender, const Observation& result) {
+  const auto inspect = [&](const Contender& contender, const Judged& result) {
     if (&contender == anchor) return;
-    if (const auto failure = verifier->recheck(contender, result)) report({*failure});
+    if (const auto failure = verifier.recheck(contender, result)) report({*failure});
   };
   std::vector<double> anchor_seconds;
   for (auto& [contender, measurement] : measure(worker, task, verified, inspect)) {
@@ -61,9 +72,9 @@ bool run_task(const Worker& worker, const Task& task, Goldens& goldens, bool tim
     if (contender->row.is_judged()) measured.emplace_back(&task, contender);
   }
   for (const Contender* contender : verified) {
-    if (const auto failure = verifier->check_after_timing(*contender)) report({*failure});
+    if (const auto failure = verifier.check_after_timing(*contender)) report({*failure});
   }
-  return has_failed;
+  return worst;
 }
 
 }  // namespace
@@ -77,7 +88,7 @@ void run(const Worker& worker, std::vector<Task>& tasks, Goldens& goldens) {
     if (job.step != Step::kShrink) {
       guest.admit(task);
       guest.finish(
-          run_task(worker, task, goldens, job.step == Step::kRun && !guest.has_failed(), measured));
+          run_task(worker, task, goldens, job.step == Step::kRun && !guest.is_wrong(), measured));
     } else if (task.spec.key == job.options.cases.at(0)) {
       guest.shrink(task, goldens);
     }

@@ -14,6 +14,8 @@ struct Contender {
   Row row;
   py::object function;
   std::string skip;  // Why it does not run on this task, if it does not.
+
+  bool is_guest() const { return row.is_candidate() || row.is_peer(); }
 };
 
 // One case of the catalog, and who runs it.
@@ -23,9 +25,16 @@ struct Task {
   std::vector<Contender> contenders;
   // In a candidate's process: `tuned`, which is timed beside it and has no row in the report.
   std::optional<Contender> anchor;
-  double budget = 0;       // A workload's share of the job's.
-  std::string unprepared;  // Why nobody could be entered for it.
+  py::object support = py::none();  // A candidate's, to which described inputs are fitted.
+  double budget = 0;                // A workload's share of the job's.
+  std::string unprepared;           // Why nobody could be entered for it.
 };
+
+// The same contenders, on another of the record's cases.
+inline Task with_case(Task task, const py::object& source, int world) {
+  task.spec = read_case(task.spec.record, source, world);
+  return task;
+}
 
 // What every part of a worker needs.
 struct Worker {

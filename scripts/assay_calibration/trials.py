@@ -67,12 +67,14 @@ def run_trial(
 ) -> dict[str, Any]:
     """The first clean trial must have run, since it says which rows there are."""
     report, verdict = (folder / f"{kind}-{number}.{part}.json" for part in ("report", "verdict"))
-    planted, variables, policy = {}, {}, []
+    planted, variables, policy, catalog = {}, {}, [], []
     if kind not in ("clean", "neighbour"):
         rows = _paired_rows(folder / "clean-0.report.json")
-        planted = faults.choose(kind, rows, number)
+        planted, catalog = (
+            faults.choose(kind, rows, number),
+            ["--catalog=assay_calibration.planted"],
+        )
         variables = {
-            "ASSAY_CATALOG": "assay_calibration.planted",
             "ASSAY_PLANT": json.dumps(planted),
             "PYTHONPATH": os.pathsep.join(filter(None, [str(SCRIPTS), os.getenv("PYTHONPATH")])),
         }
@@ -84,7 +86,7 @@ def run_trial(
 
     start = time.monotonic()
     with _busy_neighbour(beside) if kind == "neighbour" else nullcontext():
-        against = ["--against", str(folder / "build"), *policy]
+        against = ["--against", str(folder / "build"), *policy, *catalog]
         _assay("run", *arguments, *against, "--out", report, codes=[0], **variables)
     seconds = round(time.monotonic() - start)
     _assay("gate", report, *policy, "--out", verdict, codes=[0, 1, 3])

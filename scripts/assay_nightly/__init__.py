@@ -3,6 +3,8 @@
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
+IS_INSTALLED = not (ROOT / "scripts/assay").exists()
+SITE = Path(__file__).parents[1] if IS_INSTALLED else ROOT / "build/site"
 
 PASSED, FAILED, BAD_INPUT, CANNOT_JUDGE = range(4)
 VERDICTS = (PASSED, FAILED, CANNOT_JUDGE)
@@ -16,3 +18,6 @@ class Refusal(Exception):
 def as_typed(path: Path) -> str:
     """A path in the checkout, written so that a printed command also works in another checkout."""
     return str(path.relative_to(ROOT) if Path.cwd() == ROOT else path)
+
+
+COMMAND = ["assay", "nightly"] if IS_INSTALLED else [as_typed(ROOT / "scripts/nightly")]

@@ -4,6 +4,7 @@ Every change is one rename, so the history is whole wherever the nightly is stop
 """
 
 import fcntl
+import hashlib
 import json
 import os
 import shutil
@@ -19,9 +20,12 @@ _RUN_FORMAT = "%Y%m%d-%H%M%S"
 _RUN_GLOB = "[0-9]" * 8 + "-" + "[0-9]" * 6
 
 
-def default_folder() -> Path:
-    state = os.getenv("XDG_STATE_HOME") or Path.home() / ".local/state"
-    return Path(os.getenv("ASSAY_HISTORY") or Path(state, "assay/nightly"))
+def default_folder(catalog: str | None = None) -> Path:
+    """Many repositories have a catalog of one name, so its place counts too."""
+    state, name = os.getenv("XDG_STATE_HOME") or Path.home() / ".local/state", "nightly"
+    if catalog:
+        name += "-" + hashlib.sha256(bytes(Path(catalog).resolve())).hexdigest()[:12]
+    return Path(os.getenv("ASSAY_HISTORY") or Path(state, "assay", name))
 
 
 def read_json(path: Path) -> Any:

@@ -6,8 +6,8 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
-from . import BAD_INPUT, CANNOT_JUDGE, OUTCOMES, PASSED, ROOT, VERDICTS, Refusal, as_typed
-from .builds import baseline_build, drop_old_builds, keep_build
+from . import BAD_INPUT, CANNOT_JUDGE, COMMAND, OUTCOMES, PASSED, ROOT, VERDICTS, Refusal, as_typed
+from .builds import against_baseline, drop_old_builds, keep_build
 from .hardware import foresee, hardware_name
 from .history import History, Series, default_folder, read_json, write_json
 from .program import assay, build
@@ -45,8 +45,8 @@ def _run(
         arguments = [*common, *pairing, "--processes", str(count), *request.others]
         return arguments, assay("run", "--out", report, *arguments)
 
-    if kept := baseline_build(history.series(hardware_name(machine))):
-        arguments, code = attempt(1, "--against", kept, *policy)
+    if pairing := against_baseline(history.series(hardware_name(machine))):
+        arguments, code = attempt(1, *pairing, *policy)
         if code != BAD_INPUT:
             return arguments, code
         print("nightly: running again, without the baseline's build", file=sys.stderr)
@@ -90,7 +90,7 @@ def _judge(run: Path, series: Series, policy: list[str]) -> tuple[int, str]:
 def _accept_command(history: History, run: Path) -> str:
     elsewhere = history.folder != default_folder().absolute()
     option = ["--history", str(history.folder)] if elsewhere else []
-    return shlex.join([as_typed(ROOT / "scripts/nightly"), "accept", run.name, *option])
+    return shlex.join([*COMMAND, "accept", run.name, *option])
 
 
 def _head_summary(run: Path, lines: list[str]) -> None:

@@ -4,9 +4,9 @@ import os
 import subprocess
 from pathlib import Path
 
-from . import ROOT, Refusal, as_typed
+from . import IS_INSTALLED, ROOT, SITE, Refusal, as_typed
 
-SCRIPT = ROOT / "scripts/assay"
+SCRIPT = SITE / "torch_assay/bin/assay" if IS_INSTALLED else ROOT / "scripts/assay"
 
 
 def python() -> str | Path:
@@ -15,7 +15,7 @@ def python() -> str | Path:
 
 
 def assay(*arguments: str | Path) -> int:
-    with subprocess.Popen([as_typed(SCRIPT), *arguments]) as child:
+    with subprocess.Popen([SCRIPT if IS_INSTALLED else as_typed(SCRIPT), *arguments]) as child:
         try:
             return child.wait()
         finally:

@@ -37,11 +37,13 @@ def _verify_arguments(run_arguments: list[str], rows: list[dict[str, Any]]) -> l
     for option in (
         "--ranks",
         "--processes",
+        "--seed",
         "--rounds",
         "--budget",
         "--case",
         "--policy",
         "--against",
+        "--against-commit",
     ):
         parser.add_argument(option)
     parser.add_argument("--candidate", action="append", default=[])
@@ -84,13 +86,16 @@ def verify_other_worlds(path: Path, run_arguments: list[str], code: int) -> tupl
     """Extends the report of a run that ended with `code`. Returns the worlds, and the new code."""
     report = read_json(path)
     environment, rows = report["environment"], _cases_on_ranks(report)
+    seed = [f"--seed={environment['seed']}"] if "seed" in environment else []
     arguments, part = _verify_arguments(run_arguments, rows), path.with_name("world.json")
     worlds, codes = [], {code}
     for ranks in WORLDS:
         if not rows or ranks == environment["ranks"] or environment.get("deadline_passed"):
             continue
         worlds.append(ranks)
-        ending = assay("verify", "--out", part, "--ranks", str(ranks), "--share-gpu", *arguments)
+        ending = assay(
+            "verify", "--out", part, "--ranks", str(ranks), "--share-gpu", *seed, *arguments
+        )
         if ending in VERDICTS and part.exists():
             found = read_json(part)
             _add_checks(report, found["checks"])

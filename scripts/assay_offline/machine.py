@@ -68,7 +68,7 @@ def _environment() -> dict[str, str]:
         "HF_HUB_OFFLINE": "1",
         "PYTHONUNBUFFERED": "1",
     }
-    # ASSAY_CATALOG, for one, would put another catalog in the report.
+    # The caller's own settings for assay would change what the report is of.
     inherited = {name: value for name, value in os.environ.items() if not name.startswith("ASSAY_")}
     return defaults | inherited | settings
 

@@ -59,8 +59,9 @@ class Assay:
             assert len({row["id"] for row in rows}) == len(rows)
         return report
 
-    def __call__(self, *arguments, **variables):
+    def __call__(self, *arguments, catalog=None, **variables):
         command = [str(word) for word in (self.program, *arguments)]
+        command += [f"--catalog={catalog}"] if catalog else []
         out = self.folders.mktemp("report") / "report.json"
         if command[1] in ("run", "verify") and "--out" not in command:
             command += ["--out", str(out)]

@@ -235,7 +235,7 @@ def test_candidates_get_ranks_of_their_own(assay, candidates):
         "--device=cpu",
         "--rounds=2",
         *options,
-        ASSAY_CATALOG="rank_catalog",
+        catalog="rank_catalog",
     )
     exits, local = run.checks(status="fail")
     assert exits["reason"] == "rank 1 crashed in first/sum: exit code 0"

@@ -11,7 +11,7 @@ SECONDS = 20
 
 @pytest.fixture(scope="module")
 def slow(assay):
-    return lambda *words: assay(*words, "--device=cpu", ASSAY_CATALOG="slow_catalog")
+    return lambda *words: assay(*words, "--device=cpu", catalog="slow_catalog")
 
 
 @pytest.fixture(scope="module")

@@ -22,7 +22,7 @@ def toys(assay, originals, tmp_path_factory):
 
     def run(*arguments, **variables):
         options = [f"--goldens={folder}", f"--originals={originals}"]
-        return assay(*arguments, *options, ASSAY_CATALOG="toy_catalog", **variables)
+        return assay(*arguments, *options, catalog="toy_catalog", **variables)
 
     assert run("record", *TOYS).code == 0
     run.folder = folder

@@ -29,7 +29,7 @@ def test_only_nccl_refuses_a_transposed_tensor(monkeypatch, device, backend, rai
         ("WeightLoader", "random Llama with one seed under FSDP2", ["cpu"]),
         ("WeightLoader", "random Llama with a seed a rank under HSDP", ["cpu", "cuda"]),
         ("WeightLoader", "random Llama with a seed a rank under Replicate", ["cpu", "cuda"]),
-        ("top_p_logits", "many sizes", ["cuda"]),
+        ("top_p_logits", "many calls", ["cuda"]),
     ],
 )
 def test_a_divergence_is_declared_on_just_its_devices(utility, name, devices):

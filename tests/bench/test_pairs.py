@@ -64,7 +64,7 @@ def pids(tmp_path_factory):
 @pytest.fixture(scope="module")
 def paired(judged, old, pids):
     options = ["--against", old, "--ranks=2", "--rounds=2"]
-    return judged(*options, ASSAY_CATALOG="paired_catalog", PID_FOLDER=pids)
+    return judged(*options, catalog="paired_catalog", PID_FOLDER=pids)
 
 
 @pytest.mark.parametrize(
@@ -137,7 +137,7 @@ def test_every_format_shows_the_pairs(assay, paired, tmp_path):
 
 
 def test_an_unpaired_run_also_counts_a_cost_that_one_call_in_fifteen_pays(assay):
-    run = assay("run", "slow_now_and_then", "--budget=0", ASSAY_CATALOG="paired_catalog")
+    run = assay("run", "slow_now_and_then", "--budget=0", catalog="paired_catalog")
     (row,) = run.measurements()
     assert sum(row["seconds"]) / len(row["seconds"]) > 0.02
 
@@ -145,7 +145,7 @@ def test_an_unpaired_run_also_counts_a_cost_that_one_call_in_fifteen_pays(assay)
 def test_two_versions_of_a_candidate_are_paired(judged):
     file = FIXTURES / "paired_catalog.py"
     versions = [f"--candidate=same={file}:slow_double", f"--against-candidate=same={file}:double"]
-    run = judged("same", *versions, "--rounds=2", ASSAY_CATALOG="paired_catalog")
+    run = judged("same", *versions, "--rounds=2", catalog="paired_catalog")
     (finding,) = run.verdict["findings"]
     assert (run.gate.code, finding["topic"]) == (1, "time")
     assert finding["id"].endswith("candidate:paired_catalog.py:slow_double")

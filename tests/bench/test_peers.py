@@ -7,9 +7,10 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from assay_catalog.record import Instead
 from assay_records import peers
+from assay_records.cuts import AllTies
 from assay_records.peer_adapters import top_p_renorm
-from assay_records.sampling import LooseCut
 from assay_worker import selection
 from assay_worker.compiled import Unchunked, compile_each_shape
 
@@ -21,7 +22,7 @@ def run(assay):
     """Its rows are long enough for FlashInfer to take `top_p` as a share of their sum."""
     options = ["--device=cpu", "--shape=4x3000", "--dtype=float32", "--case=*4x3000*", "--rounds=2"]
     utilities = ["logprobs_from_logits", "top_p_logits", "patch_lora_merge"]
-    return assay("run", *utilities, "--peers", *options, ASSAY_CATALOG="peer_catalog")
+    return assay("run", *utilities, "--peers", *options, catalog="peer_catalog")
 
 
 def outcomes(run, peer):
@@ -73,8 +74,9 @@ def passes(result, rows):
     """With a workload's leeway, and the relative part of the original's tolerance."""
     record = selection.records(["top_p_logits"])[0]
     judged = record.workloads("small", "cpu")[0].leeway(result, rows)
+    found, exact = judged if isinstance(judged, Instead) else (judged, record.exact(rows))
     tolerance = record.tolerances[rows.dtype].relative
-    return torch.allclose(judged.double(), record.exact(rows).value, rtol=tolerance, atol=0)
+    return torch.allclose(found.double(), exact.value, rtol=tolerance, atol=0)
 
 
 @pytest.mark.parametrize("total", [0.5, 0.99, 3])
@@ -88,7 +90,7 @@ def test_flashinfer_is_given_the_same_cut(flashinfer, dtype, vocabulary, total):
 def test_the_leeway_at_the_cut_excuses_ties_and_nothing_else(flashinfer):
     rows = (probabilities(4096, torch.float32, 0.99) * 2**16).round() / 2**16
     right = flashinfer.top_p_renorm_probs(rows, 0.9 / rows.sum(-1))
-    assert passes(LooseCut(right), rows)
+    assert passes(AllTies(right), rows)
     assert not passes(right, rows)  # As a candidate would return it.
 
     # In the row whose ties best make up for the lost mass.
@@ -101,7 +103,7 @@ def test_the_leeway_at_the_cut_excuses_ties_and_nothing_else(flashinfer):
         right * 1.001,
         right * torch.nan,
     ):
-        assert not passes(LooseCut(wrong), rows)
+        assert not passes(AllTies(wrong), rows)
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ def pids(tmp_path_factory):
 @pytest.fixture(scope="module")
 def pooled(assay, pids):
     options = ["--device=cpu", "--processes=3", "--rounds=5"]
-    return assay("run", *options, ASSAY_CATALOG="process_catalog", PID_FOLDER=pids)
+    return assay("run", *options, catalog="process_catalog", PID_FOLDER=pids)
 
 
 def test_a_row_has_the_rounds_of_every_process(pooled):
@@ -46,7 +46,7 @@ def test_a_failure_in_any_process_fails_the_row(pooled, utility):
 
 def test_ranks_are_started_again_while_there_are_rounds_to_share(assay):
     options = ["--device=cpu", "--ranks=2", "--processes=3", "--rounds=2"]
-    run = assay("run", "first", *options, ASSAY_CATALOG="rank_catalog")
+    run = assay("run", "first", *options, catalog="rank_catalog")
     assert run.code == 0
     assert [(row["ranks"], row["process"]) for row in run.measurements()] == [(2, [0, 1])]
 
@@ -69,7 +69,7 @@ def test_a_candidate_far_below_the_floor_fails_however_its_rounds_are_shared(
 ):
     options = ["--device=cpu", f"--processes={processes}", "--rounds=3"]
     options += candidates("double", "floor_catalog.py", ["double"])
-    run = assay("run", *options, ASSAY_CATALOG="floor_catalog")
+    run = assay("run", *options, catalog="floor_catalog")
     assert run.code == 1
     (failure,) = run.checks(status="fail")
     assert failure["contender"] == "candidate:floor_catalog.py:double"
@@ -79,7 +79,7 @@ def test_a_candidate_far_below_the_floor_fails_however_its_rounds_are_shared(
 
 def test_a_process_that_cannot_start_loses_nothing_of_the_first(assay, tmp_path):
     options = ["gone_later", "--device=cpu", "--processes=2", "--rounds=2"]
-    run = assay("run", *options, ASSAY_CATALOG="process_catalog", PID_FOLDER=tmp_path)
+    run = assay("run", *options, catalog="process_catalog", PID_FOLDER=tmp_path)
     assert run.code == 1
     assert [row["utility"] for row in run.measurements()] == ["gone_later"]
     (failure,) = run.checks(status="fail")

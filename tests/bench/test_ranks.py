@@ -14,7 +14,7 @@ import pytest
 from assay_records import RECORDS
 
 DISTRIBUTED = [r.utility for r in RECORDS if any(case.worlds for case in r.cases)]
-SUMS = {"ASSAY_CATALOG": "rank_catalog"}
+SUMS = {"catalog": "rank_catalog"}
 
 
 @pytest.mark.parametrize("ranks", [1, 2, 3, 4])
@@ -99,7 +99,7 @@ def test_two_runs_at_once_do_not_collide(assay):
 
 def test_nothing_listens_beyond_loopback(assay, tmp_path):
     # A cluster's profile names its network for jobs on several machines, which this is not.
-    settings = {"ASSAY_CATALOG": "listening_catalog", "GLOO_SOCKET_IFNAME": "cluster0"}
+    settings = {"catalog": "listening_catalog", "GLOO_SOCKET_IFNAME": "cluster0"}
     run = assay("verify", "--ranks=2", "--device=cpu", LISTENERS=tmp_path / "found", **settings)
     assert run.statuses() == {"pass"}
     found = {tuple(listener) for listener in json.loads((tmp_path / "found").read_text())}
@@ -153,11 +153,17 @@ def under_two_agents(assay, out, *names):
         port = probe.getsockname()[1]
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nnodes=2", "--nproc-per-node=1"]
     torchrun += ["--master-addr=127.0.0.1", f"--master-port={port}", "--no-python"]
-    command = [assay.program, "verify", *names, "--device=cpu", "--out", out]
+    command = [
+        assay.program,
+        "verify",
+        *names,
+        "--device=cpu",
+        "--out",
+        out,
+        "--catalog=rank_catalog",
+    ]
     agents = [
-        subprocess.Popen(
-            [*torchrun, f"--node-rank={node}", *command], env=assay.environment(**SUMS)
-        )
+        subprocess.Popen([*torchrun, f"--node-rank={node}", *command], env=assay.environment())
         for node in range(2)
     ]
     try:

@@ -29,7 +29,7 @@ def toys(assay):
         return assay(
             *arguments,
             PYTHONPATH=PATH,
-            ASSAY_CATALOG="device_catalog",
+            catalog="device_catalog",
             ASSAY_REHEARSAL_MIB=mebibytes,
             ASSAY_PROGRAM=ROOT / "scripts/rehearse",
         )
@@ -94,7 +94,7 @@ def test_the_link_gives_the_floor_of_an_upload(planted):
 
 def test_the_command_of_a_failure_repeats_it(assay, planted):
     (check,) = planted.checks(utility="wrong_stream")
-    environment = assay.environment(ASSAY_CATALOG="device_catalog")
+    environment = assay.environment()
     run = subprocess.run(shlex.split(check["repeat"]), env=environment, capture_output=True)
     assert (run.returncode, b"written late" in run.stdout) == (1, True)
 

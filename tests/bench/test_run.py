@@ -42,7 +42,7 @@ def test_each_round_is_kept_with_its_floor(measured):
 
 def test_a_workloads_threads_are_kept_apart_and_new_ones_get_every_core(assay, tmp_path):
     found, cores = tmp_path / "cores", sorted(os.sched_getaffinity(0))
-    assert assay("verify", ASSAY_CATALOG="cores_catalog", OMP_NUM_THREADS=2, CORES=found).code == 0
+    assert assay("verify", catalog="cores_catalog", OMP_NUM_THREADS=2, CORES=found).code == 0
     calling, started = json.loads(found.read_text())
     assert (len(calling), started) == (max(1, len(cores) // 2), cores)
 

@@ -49,9 +49,10 @@ def test_a_catch_names_the_planted_row_and_fault(trials, fault, blamed, topic, c
 
 def test_a_planted_copy_is_in_its_own_row_alone(tmp_path):
     def allocations(planted):
-        variables = {"ASSAY_CATALOG": "assay_calibration.planted", "PYTHONPATH": str(SCRIPTS)}
+        variables = {"PYTHONPATH": str(SCRIPTS)}
         variables["ASSAY_PLANT"] = json.dumps(planted)
         options = ["--device=cpu", "--case=64x2048", "--rounds=1", "--out", tmp_path / "out"]
+        options.append("--catalog=assay_calibration.planted")
         subprocess.run([PROGRAM, "run", "whiten", *options], env=os.environ | variables, check=True)
         rows = json.loads((tmp_path / "out").read_text())["measurements"]
         return [row["counts"]["large_allocations"] for row in rows[:2]]

@@ -16,7 +16,6 @@ def test_two_nights_pass_and_a_planted_slowdown_fails_by_name(tmp_path):
     policy.write_text(json.dumps({"schema": "assay.policy/1", "thresholds": [wide]}))
     environment = {k: v for k, v in os.environ.items() if k != "ASSAY_ORIGINALS"} | {
         "ASSAY_HISTORY": str(latest.parent),
-        "ASSAY_CATALOG": "sleep_catalog",
         "PYTHONPATH": os.pathsep.join(
             filter(None, [str(HERE / "fixtures"), os.getenv("PYTHONPATH")])
         ),
@@ -29,6 +28,7 @@ def test_two_nights_pass_and_a_planted_slowdown_fails_by_name(tmp_path):
         return run
 
     options = [
+        "--catalog=sleep_catalog",
         "--device",
         "cpu",
         "--size",

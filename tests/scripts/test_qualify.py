@@ -136,7 +136,7 @@ def has_ended(pid):
 
 
 def test_all_steps_run_in_order_and_leave_one_archive(qualify, offline):
-    assert qualify(ASSAY_CATALOG="another") == 0
+    assert qualify(ASSAY_PROGRAM="another") == 0
     assert qualify.states() == {part.number: "passed" for part in offline("steps").PARTS}
     files = qualify.archive()
     summary = files["summary.txt"]
@@ -150,7 +150,7 @@ def test_all_steps_run_in_order_and_leave_one_archive(qualify, offline):
 
     verify, timed, *_ = qualify.calls("assay")
     assert {"verify", "--device=cuda"} <= set(verify["words"])
-    assert "ASSAY_CATALOG" not in verify["environment"]
+    assert verify["environment"].get("ASSAY_PROGRAM") != "another"
     assert (qualify.work / "source" / verify["environment"]["ASSAY_ORIGINALS"] / "o.py").exists()
     assert Path(timed["environment"]["PYTHONPATH"], "a_peer.py").exists()
     assert "-DCMAKE_CUDA_ARCHITECTURES=89-real" in qualify.calls("cmake")[0]["words"]

@@ -3,7 +3,7 @@
 const data = JSON.parse(document.getElementById("data").textContent);
 
 const STATES_WORST_FIRST = [
-  "fail", "regressed", "inconclusive", "wrong", "skipped",
+  "fail", "regressed", "inconclusive", "wrong", "near miss", "skipped",
   "new", "improved", "diverges", "unchanged", "pass",
 ];
 const gravity = ({ state }) => (state ? STATES_WORST_FIRST.indexOf(state) : null);

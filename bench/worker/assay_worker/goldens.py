@@ -1,5 +1,6 @@
 """One utility's goldens at one world size: STEM.json, and STEM.safetensors for the numbers."""
 
+import glob
 import hashlib
 import json
 from collections.abc import Mapping, Sequence
@@ -9,13 +10,17 @@ from typing import Any
 import safetensors.torch
 from torch import Tensor
 
+import torch_assay
+from assay_catalog.record import Record
 from assay_reference import InputError
 from assay_reference.originals import PINS
 
+from . import catalog
 from .machine import package_versions
 
 _SCHEMA = "assay.golden/1"
 _MOST_BYTES = 64 << 20
+_OWN = (Path(torch_assay.__file__).parent / "golden").resolve()
 
 Leaf = tuple[str, str, bool, Tensor | None]
 """Its path, its form, whether it is a sample, and its values."""
@@ -33,10 +38,10 @@ def _digest(document: Mapping[str, Any]) -> str:
     return hashlib.sha256(_text(content, separators=(",", ":"))).hexdigest()
 
 
-def _fingerprints(utility: str) -> dict[str, str]:
+def _fingerprints(record: Record) -> dict[str, str]:
     """Those of the file that the utility comes from, or of all files for an addition."""
-    files = [pin["definitions"] for pin in PINS.values()]
-    own = [file for file in files if utility in file]
+    files = [] if record.reference else [pin["definitions"] for pin in PINS.values()]
+    own = [file for file in files if record.utility in file]
     return {name: mark for file in own[:1] or files for name, mark in file.items()}
 
 
@@ -46,7 +51,7 @@ def _bytes(file: Path) -> bytes:
     return file.read_bytes()
 
 
-def _read(stem: str, utility: str) -> tuple[dict[str, Any], dict[str, Tensor]]:
+def _read(stem: str, record: Record) -> tuple[dict[str, Any], dict[str, Tensor]]:
     index, numbers = Path(f"{stem}.json"), Path(f"{stem}.safetensors")
     try:
         document = json.loads(_bytes(index))
@@ -59,7 +64,7 @@ def _read(stem: str, utility: str) -> tuple[dict[str, Any], dict[str, Tensor]]:
         raise ValueError(f"{index} {altered}")
     if document["file"] != Path(stem).name:
         raise ValueError(f'{index} holds the goldens of "{document["file"]}"')
-    if document["provenance"]["fingerprints"] != _fingerprints(utility):
+    if document["provenance"]["fingerprints"] != _fingerprints(record):
         raise ValueError(f"{index} was recorded from other originals")
     stored = _bytes(numbers)
     if document["tensors_sha256"] != hashlib.sha256(stored).hexdigest():
@@ -67,14 +72,29 @@ def _read(stem: str, utility: str) -> tuple[dict[str, Any], dict[str, Tensor]]:
     return document["cases"], safetensors.torch.load(stored)
 
 
-def read(stem: str, utility: str, rank: int) -> Goldens:
+def folder(given: str) -> Path:
+    """Where `record` writes."""
+    return (
+        Path(given) if given else catalog.file().parent / "golden" if catalog.is_users() else _OWN
+    )
+
+
+def read(given: str, name: str, record: Record, rank: int, required: bool) -> Goldens | None:
+    """None for a user's operator that was never recorded."""
+    stem = folder(given) / name
+    if catalog.is_users() and not given and not any(stem.parent.glob(f"{glob.escape(name)}.*")):
+        if not record.reference and (_OWN / f"{name}.json").exists():
+            stem = _OWN / name  # The catalog has taken one of assay's records.
+        elif not required:
+            return None
     try:
-        cases, tensors = _read(stem, utility)
+        cases, tensors = _read(str(stem), record)
     except (OSError, ValueError) as error:
+        option = f"--catalog {catalog.file()}" if record.reference else "--originals DIR"
         cause = f"{error.filename}: {error.strerror}" if isinstance(error, OSError) else error
         raise InputError(
             f"a golden is missing or damaged: {cause}; "
-            f"restore it, or run `assay record {utility} --originals DIR`"
+            f"restore it, or run `assay record {record.utility} {option}`"
         ) from None
 
     def leaf(key: str, line: Mapping[str, Any]) -> Leaf:
@@ -87,7 +107,7 @@ def read(stem: str, utility: str, rank: int) -> Goldens:
     }
 
 
-def write(stem: str, utility: str, by_rank: Sequence[Goldens]) -> None:
+def write(stem: str, record: Record, by_rank: Sequence[Goldens]) -> None:
     cases: dict[str, list[object]] = {}
     tensors: dict[str, Tensor] = {}
     for rank, goldens in enumerate(by_rank):
@@ -102,7 +122,7 @@ def write(stem: str, utility: str, by_rank: Sequence[Goldens]) -> None:
     document = {
         "schema": _SCHEMA,
         "file": Path(stem).name,
-        "provenance": {"fingerprints": _fingerprints(utility), "packages": package_versions()},
+        "provenance": {"fingerprints": _fingerprints(record), "packages": package_versions()},
         "cases": cases,
         "tensors_sha256": hashlib.sha256(numbers).hexdigest(),
     }

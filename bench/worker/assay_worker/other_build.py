@@ -2,7 +2,6 @@
 
 import ctypes
 import importlib
-import os
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -42,9 +41,11 @@ def _own_modules(folder: str) -> Iterator[None]:
 
 def workloads(folder: str, size: str, device: str) -> Sequence[tuple[Any, Any]]:
     """Those of the build's own catalog, each with its record. A user's catalog is not a build's."""
+    from . import catalog  # It imports Torch, which must come after `use`.
+
     # At first the records were in the package that they are written with.
     packages = [name for name in ("assay_records", "assay_catalog") if Path(folder, name).is_dir()]
-    if not packages or "ASSAY_CATALOG" in os.environ:
+    if not packages or catalog.is_users():
         return []
     with _own_modules(folder):
         records = importlib.import_module(packages[0]).RECORDS

@@ -1,22 +1,17 @@
 """Turns what the user typed into records and cases."""
 
 import difflib
-import importlib
-import os
+import json
 from collections.abc import Iterable, Sequence
 from fnmatch import fnmatchcase
 
 from assay_catalog.record import Case, Record
+from assay_catalog.series import Series
 from assay_reference import InputError
 from assay_reference.originals import FILE_OF, PINS
 
-from . import custom
+from . import catalog, custom, other_checkout
 from .candidates.saved import Saved
-
-
-def _catalog() -> Sequence[Record]:
-    """ASSAY_CATALOG names another module with `RECORDS`. The harness's own tests use it."""
-    return importlib.import_module(os.environ.get("ASSAY_CATALOG", "assay_records")).RECORDS
 
 
 def no_match(
@@ -36,14 +31,14 @@ def _matches(name: str, pattern: str) -> bool:
 
 def records(patterns: Sequence[str]) -> list[Record]:
     """The records that utility names, family names or globs pick, in the catalog's order."""
-    names = {record.utility: (record.utility, record.family) for record in _catalog()}
+    names = {record.utility: (record.utility, record.family) for record in catalog.records()}
     chosen = set() if patterns else set(names)
     for pattern in patterns:
         found = {key for key, both in names.items() if any(_matches(n, pattern) for n in both)}
-        if not found:
+        if not found and not other_checkout.is_used():
             raise no_match("utility or family", pattern, (n for b in names.values() for n in b))
         chosen |= found
-    return [record for record in _catalog() if record.utility in chosen]
+    return [record for record in catalog.records() if record.utility in chosen]
 
 
 def require_selected(utility: str, chosen: Sequence[Record]) -> None:
@@ -83,9 +78,10 @@ def cases(
         for case in (*record.cases, *workloads(record), *(record.on_model(model) if model else ()))
     ]
     if saved:
+        key = chosen[0].retired.get(saved.case) or saved.case
         for record, case in found:
-            if case.key == saved.case and case.worlds is None:
-                return [(record, saved.as_case(record, case))]
+            if case.key == key and case.worlds is None:
+                return [(record, saved.as_case(record, _part(case, saved, replay)))]
         raise InputError(
             f"--replay {replay} is from the case '{saved.case}', which {saved.utility} does not "
             "have here; give the other options of the run that saved it"
@@ -95,9 +91,24 @@ def cases(
         return _matches(case.name, pattern) or _matches(case.key, pattern)
 
     for pattern in patterns:
-        if not any(picks(pattern, case) for _, case in found):
+        if not any(picks(pattern, case) for _, case in found) and not other_checkout.is_used():
             raise no_match("case", pattern, (case.name for _, case in found))
     return [pair for pair in found if not patterns or any(picks(p, pair[1]) for p in patterns)]
+
+
+def _part(case: Case, saved: Saved, path: str) -> Case:
+    if not isinstance(case, Series):
+        return case
+    try:
+        return case.part(json.loads(saved.choices))
+    except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
+        raise InputError(
+            f"cannot replay {path}: its choices do not fit the case: {error!r}"
+        ) from None
+
+
+def retired(chosen: Sequence[Record]) -> list[str]:
+    return [f"{record.utility}/{key}" for record in chosen for key in record.retired]
 
 
 def dropped(
@@ -108,7 +119,7 @@ def dropped(
     device: str,
 ) -> list[tuple[Record, Case]]:
     """Of another catalog's workloads, those that the names and patterns pick and this one lacks."""
-    ours = {(r.utility, each.key) for r in _catalog() for each in r.workloads(size, device)}
+    ours = {(r.utility, each.key) for r in catalog.records() for each in r.workloads(size, device)}
 
     def picked(some: Sequence[str], *known: str) -> bool:
         return not some or any(_matches(name, pattern) for name in known for pattern in some)
@@ -124,7 +135,7 @@ def dropped(
 
 def describe(record: Record) -> dict[str, object]:
     """A record as `assay list` shows it."""
-    pin = PINS.get(FILE_OF.get(record.utility, ""))
+    pin = None if record.reference else PINS.get(FILE_OF.get(record.utility, ""))
     divergences = (case.divergence.reason for case in record.cases if case.divergence)
     return {
         "utility": record.utility,

@@ -43,6 +43,16 @@ def _set_default_device(device: torch.device) -> None:
     torch.set_default_device(None if device.type == "cpu" else device)
 
 
+def _pop_function_modes(count: int) -> None:
+    while torch._C._len_torch_function_stack() > count:
+        torch.overrides._pop_mode()
+
+
+def _pop_dispatch_modes(count: int) -> None:
+    while torch._C._len_torch_dispatch_stack() > count:
+        torch._C._pop_torch_dispatch_stack(None)
+
+
 _SETTINGS = {
     "thread count": _Setting(torch.get_num_threads, torch.set_num_threads),
     "default dtype": _Setting(torch.get_default_dtype, torch.set_default_dtype),
@@ -55,6 +65,8 @@ _SETTINGS = {
     "CPU matmul precision": _precision(torch.backends.mkldnn.matmul),  # type: ignore[attr-defined]
     "CUDA matmul precision": _precision(torch.backends.cuda.matmul),
     "cuDNN convolution precision": _precision(torch.backends.cudnn.conv),  # type: ignore[attr-defined]
+    "number of function modes": _Setting(torch._C._len_torch_function_stack, _pop_function_modes),
+    "number of dispatch modes": _Setting(torch._C._len_torch_dispatch_stack, _pop_dispatch_modes),
     "deterministic mode": _Setting(
         torch.are_deterministic_algorithms_enabled, torch.use_deterministic_algorithms
     ),
@@ -73,6 +85,11 @@ def current() -> dict[str, Any]:
     in_use = accelerator is not None and torch.get_device_module(accelerator).is_initialized()
     settings = _SETTINGS | _STREAM if in_use else _SETTINGS
     return {name: setting.get() for name, setting in settings.items()}
+
+
+def undo_import(name: str, before: dict[str, Any]) -> None:
+    for change in restore(before):
+        print(f"loading {name} changed {change}; that is undone", file=sys.stderr, flush=True)
 
 
 def restore(before: dict[str, Any]) -> list[str]:

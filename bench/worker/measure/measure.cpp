@@ -93,7 +93,7 @@ class Rounds {
       work();
     } catch (const py::error_already_set& error) {
       worker_.device.synchronize();  // A fault on the device must end this step, not another's.
-      inspect_(*entry.contender, observe_exception(error.type(), text_of(error.value())));
+      inspect_(*entry.contender, {observe_exception(error.type(), text_of(error.value()))});
       entry.failed = true;
     }
     timer_.take_result();

@@ -4,12 +4,12 @@
 #include <vector>
 
 #include "bench/worker/task.h"
-#include "bench/worker/verify/observation.h"
+#include "bench/worker/verify/inputs.h"
 
 namespace assay::bench {
 
 // Is shown a contender's last timed result, or the exception that ended its timing.
-using Inspect = std::function<void(const Contender&, const Observation&)>;
+using Inspect = std::function<void(const Contender&, const Judged&)>;
 
 using Measurements = std::vector<std::pair<const Contender*, Measurement>>;
 

@@ -41,7 +41,13 @@ struct Worst {
 Worst worst_number(const at::Tensor& actual, const Leaf& expected, const Margin& margin) {
   const at::Tensor all_wanted = expected.values.reshape(-1), all_got = actual.reshape(-1);
   const bool rounds = expected.terms.defined();
-  const at::Tensor terms = rounds ? expected.terms.reshape(-1) : at::Tensor();
+  at::Tensor terms, share;
+  if (rounds) {
+    terms = expected.terms.reshape(-1);
+    share = (expected.growth * margin.plain).nan_to_num(0);
+    share = share.clamp_min(margin.terms * epsilon_of(expected.accumulator));
+    share = share.expand(expected.values.sizes()).reshape(-1);
+  }
   // A GPU needs few launches. Its float64 temporaries then take about a byte an element.
   const std::int64_t chunk =
       std::max(kCachedChunk, actual.is_cpu() ? 0 : all_got.numel() / kMostChunksOnGpu);
@@ -54,22 +60,23 @@ Worst worst_number(const at::Tensor& actual, const Leaf& expected, const Margin&
     at::Tensor allowed = size * margin.relative + margin.absolute;
     if (rounds) {
       allowed.add_(unit_in_last_place(size, expected.dtype), margin.ulps);
-      allowed.add_(part(terms), margin.terms * precision(expected.accumulator).epsilon);
+      allowed.addcmul_(part(terms), part(share));
     }
     // No margin is infinite, whatever the expected value or its terms are.
     allowed.nan_to_num_(0, 0);
     at::Tensor error = (got - wanted).abs_();
     if (!std::isfinite(error.sum().item<double>())) {
       // A right result may also overflow the dtype that it is rounded to.
-      const at::Tensor rounded = rounds ? wanted.to(expected.dtype).to(at::kDouble) : wanted;
+      const at::Tensor rounded =
+          rounds ? (wanted + allowed * wanted.sign()).to(expected.dtype).to(at::kDouble) : wanted;
       const at::Tensor same = (got.isinf() & (got == rounded)) | (got.isnan() & wanted.isnan());
       error.nan_to_num_(kInfinity, kInfinity).masked_fill_(same, 0);
     }
     worst.max_error = std::max(worst.max_error, error.max().item<double>());
     const at::Tensor shares = (error / allowed).nan_to_num_(0, kInfinity);
-    if (const auto share = shares.max().item<double>(); share > worst.share) {
+    if (const auto most = shares.max().item<double>(); most > worst.share) {
       const auto at = shares.argmax().item<std::int64_t>();
-      worst = {share,
+      worst = {most,
                start + at,
                got[at].item<double>(),
                wanted[at].item<double>(),
@@ -126,6 +133,8 @@ Problem difference_in_form(const Observation& actual, const Observation& expecte
 }
 
 }  // namespace
+
+double epsilon_of(at::ScalarType dtype) { return precision(dtype).epsilon; }
 
 Comparison compare(const Observation& actual, const Observation& expected, const Margin& margin) {
   Comparison result{difference_in_form(actual, expected)};

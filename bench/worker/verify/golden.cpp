@@ -16,7 +16,7 @@ std::string golden_stem(const Task& task, const Job& job) {
   return task.spec.is_grouped ? fmt::format("{}.ranks{}", utility, job.options.ranks) : utility;
 }
 
-void write_goldens(const std::filesystem::path& stem, const std::string& utility,
+void write_goldens(const std::filesystem::path& stem, const py::object& record,
                    const GoldenFile& mine, const Ranks& ranks) {
   Stored stored;
   for (const auto& [key, golden] : mine) {
@@ -28,30 +28,35 @@ void write_goldens(const std::filesystem::path& stem, const std::string& utility
     }
   }
   const py::list all = ranks.gather(py::cast(stored));
-  if (ranks.rank() == 0) import("assay_worker.goldens").attr("write")(stem.string(), utility, all);
+  if (ranks.rank() == 0) import("assay_worker.goldens").attr("write")(stem.string(), record, all);
 }
 
-const GoldenFile& Goldens::file(const Task& task) {
-  const std::string stem = job_.options.goldens + "/" + golden_stem(task, job_);
+const std::optional<GoldenFile>& Goldens::file(const Task& task) {
+  const std::string stem = golden_stem(task, job_);
   if (files_.contains(stem)) return files_.at(stem);
-  const py::object read = import("assay_worker.goldens").attr("read");
-  for (const auto& [key, stored] : read(stem, task.spec.utility, rank_).cast<Stored>()) {
-    Golden& golden = files_[stem][key] = {stored.first};
+  const py::object read = import("assay_worker.goldens")
+                              .attr("read")(job_.options.goldens, stem, task.spec.record, rank_,
+                                            /*required=*/job_.records());
+  if (read.is_none()) return files_[stem];
+  GoldenFile file;
+  for (const auto& [key, stored] : read.cast<Stored>()) {
+    Golden& golden = file[key] = {stored.first};
     for (const auto& [path, form, sampled, values] : stored.second) {
       golden.result.push_back({path, form, values.value_or(at::Tensor()), "", sampled});
     }
   }
-  return files_[stem];
+  return files_[stem] = std::move(file);
 }
 
 const Golden* Goldens::find(const Task& task) {
   const Case& spec = task.spec;
   const bool is_recorded = !spec.is_grouped || job_.options.ranks <= kLargestRecordedWorld;
   if (!spec.has_golden || !spec.fits_world || !is_recorded) return nullptr;
-  const GoldenFile& goldens = file(task);
-  const auto found = goldens.find(spec.key);
+  const std::optional<GoldenFile>& goldens = file(task);
+  if (!goldens) return nullptr;
+  const auto found = goldens->find(spec.key);
   static const Golden missing;
-  return found == goldens.end() ? &missing : &found->second;
+  return found == goldens->end() ? &missing : &found->second;
 }
 
 }  // namespace assay::bench

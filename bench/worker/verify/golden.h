@@ -24,15 +24,16 @@ using GoldenFile = std::map<std::string, Golden>;
 std::string golden_stem(const Task& task, const Job& job);
 
 // Collects every rank's goldens, and writes them on rank 0.
-void write_goldens(const std::filesystem::path& stem, const std::string& utility,
+void write_goldens(const std::filesystem::path& stem, const py::object& record,
                    const GoldenFile& mine, const Ranks& ranks);
 
-// This rank's committed goldens. A file that is missing or altered is an InputError.
+// This rank's committed goldens. A file that is altered is an InputError, and so is a missing one,
+// unless it is of a user's catalog that was never recorded.
 class Goldens {
  public:
   Goldens(const Job& job, int rank) : job_(job), rank_(rank) {}
 
-  const GoldenFile& file(const Task& task);
+  const std::optional<GoldenFile>& file(const Task& task);
 
   // Null for a case that is not meant to have one. One that its file lacks is of no inputs.
   const Golden* find(const Task& task);
@@ -40,7 +41,7 @@ class Goldens {
  private:
   const Job& job_;
   int rank_;
-  std::map<std::string, GoldenFile> files_;
+  std::map<std::string, std::optional<GoldenFile>> files_;
 };
 
 }  // namespace assay::bench

@@ -48,8 +48,7 @@ Inputs::Inputs(const Worker& worker, const Task& task, int variant) {
           .attr("Context")("key"_a = task.spec.source.attr("key"), "variant"_a = variant,
                            "device"_a = worker.device.torch(), "rank"_a = worker.ranks.rank(),
                            "world"_a = worker.ranks.world(), "scratch"_a = worker.job.scratch,
-                           "fill"_a = py::cpp_function(fill),
-                           "secret"_a = worker.job.candidate ? worker.job.scratch : "");
+                           "fill"_a = py::cpp_function(fill));
   call_ = task.spec.inputs(context);
 }
 
@@ -175,14 +174,17 @@ Outcome run_poisoned(const Worker& worker, const Task& task, const Contender& co
   return outcome;
 }
 
-Observation with_leeway(const Task& task, const Contender& contender, const Inputs& inputs,
-                        const py::object& result) {
+Judged with_leeway(const Task& task, const Contender& contender, const Inputs& inputs,
+                   const py::object& result) {
   const py::object& leeway = task.spec.leeway;
-  if (!leeway || !(contender.row.is_candidate() || contender.row.is_peer())) return observe(result);
+  if (!leeway || !contender.is_guest()) return {observe(result)};
   try {
-    return observe(inputs.apply(import("functools").attr("partial")(leeway, result)));
+    const py::object found = inputs.apply(import("functools").attr("partial")(leeway, result));
+    if (!py::isinstance(found, import("assay_catalog.record").attr("Instead")))
+      return {observe(found)};
+    return {observe(found.attr("result")), observe(found.attr("exact"))};
   } catch (const py::error_already_set&) {
-    return observe(result);  // It has the wrong form, which the comparison will say.
+    return {observe(result)};  // It has the wrong form, which the comparison will say.
   }
 }
 

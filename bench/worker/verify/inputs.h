@@ -67,8 +67,13 @@ struct Outcome {
 Outcome run_poisoned(const Worker& worker, const Task& task, const Contender& contender,
                      const Inputs& inputs);
 
-// A result as it is judged: a candidate's or a peer's is first given the case's leeway.
-Observation with_leeway(const Task& task, const Contender& contender, const Inputs& inputs,
-                        const py::object& result);
+struct Judged {
+  Observation result;
+  Observation expected;  // If not empty: the exact result for the choices that the contender made.
+};
+
+// A candidate's or a peer's result is first given the case's leeway.
+Judged with_leeway(const Task& task, const Contender& contender, const Inputs& inputs,
+                   const py::object& result);
 
 }  // namespace assay::bench

@@ -80,16 +80,21 @@ class Observer {
 
   void visit_exact(const py::handle& exact, const std::string& path) {
     const auto values = exact.attr("value").cast<at::Tensor>();
-    const py::object dtype = exact.attr("dtype"), terms = exact.attr("terms");
+    const py::object dtype = exact.attr("dtype");
     Leaf leaf{path, "float", dtype.is_none() ? values.cpu() : values};
     if (!dtype.is_none()) {
       leaf.dtype = dtype.cast<at::ScalarType>();
       leaf.form = tensor_form("Tensor", leaf.dtype, values.sizes());
     }
-    leaf.terms = py::isinstance(terms, tensor_)
-                     ? terms.cast<at::Tensor>()
-                     : at::scalar_tensor(terms.cast<double>(), at::kDouble);
-    leaf.terms = leaf.terms.to(leaf.values.device()).expand(values.sizes());
+    const auto field = [&](const char* name) {
+      const py::object number = exact.attr(name);
+      return (py::isinstance(number, tensor_)
+                  ? number.cast<at::Tensor>()
+                  : at::scalar_tensor(number.cast<double>(), at::kDouble))
+          .to(leaf.values.device());
+    };
+    leaf.terms = field("terms").expand(values.sizes());
+    leaf.growth = field("growth").to(at::kDouble);
     leaf.accumulator = exact.attr("accumulator").cast<at::ScalarType>();
     leaves.push_back(std::move(leaf));
   }
@@ -129,8 +134,11 @@ Observation sample(Observation observation) {
   for (Leaf& leaf : observation) {
     if (!leaf.values.defined()) continue;
     leaf.sampled |= leaf.values.numel() > kLargestWhole;
+    if (leaf.terms.defined()) {
+      leaf.terms = sample_of(leaf.terms);
+      leaf.growth = sample_of(leaf.growth.expand(leaf.values.sizes()));
+    }
     leaf.values = sample_of(leaf.values);
-    if (leaf.terms.defined()) leaf.terms = sample_of(leaf.terms);
   }
   return observation;
 }
@@ -144,6 +152,18 @@ Observation as_on_cpu(Observation observation, const std::string& device_type) {
     leaf.form = text_of(substitute(named, "cpu\\1", leaf.form));
   }
   return observation;
+}
+
+Observation with_terms(Observation golden, const Observation& sampled) {
+  if (sampled.size() != golden.size()) return golden;
+  for (std::size_t i = 0; i < golden.size(); ++i) {
+    if (golden[i].form != sampled[i].form) continue;
+    golden[i].terms = sampled[i].terms;
+    golden[i].growth = sampled[i].growth;
+    golden[i].dtype = sampled[i].dtype;
+    golden[i].accumulator = sampled[i].accumulator;
+  }
+  return golden;
 }
 
 std::string digest(const Observation& observation) {

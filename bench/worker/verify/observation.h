@@ -16,7 +16,7 @@ struct Leaf {
   bool sampled = false;
 
   // Only in an exact result, for a number that may be missed by rounding.
-  at::Tensor terms;
+  at::Tensor terms, growth;
   at::ScalarType dtype = at::kDouble;
   at::ScalarType accumulator = at::kDouble;
 };
@@ -37,6 +37,10 @@ Observation sample(Observation observation);
 
 // Goldens are recorded on the CPU, so wherever a form names this type of device, it now names that.
 Observation as_on_cpu(Observation observation, const std::string& device_type);
+
+// A golden's values with the terms of the sampled exact result, so that the bound applies to it
+// too.
+Observation with_terms(Observation golden, const Observation& sampled);
 
 // A digest of the forms and of every bit of the values.
 std::string digest(const Observation& observation);

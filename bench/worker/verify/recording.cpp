@@ -38,7 +38,12 @@ std::string problem(const Worker& worker, const Task& task, const Golden& fresh,
   if (worker.job.step == Step::kRecord) return "";
   const Golden& golden = *committed.find(task);
   if (golden.inputs != fresh.inputs) return "the golden was recorded from other inputs";
-  return compare(fresh.result, golden.result, task.spec.tolerance).problem.text;
+  Observation expected = golden.result;
+  if (task.spec.tolerance.plain > 0) {
+    expected =
+        with_terms(expected, sample(observe(Inputs(worker, task, 0).apply(task.spec.exact))));
+  }
+  return compare(fresh.result, expected, task.spec.tolerance).problem.text;
 }
 
 void record_file(const Worker& worker, std::span<const Task> tasks, Goldens& committed) {
@@ -53,7 +58,7 @@ void record_file(const Worker& worker, std::span<const Task> tasks, Goldens& com
       check.status = check.reason.empty() ? Status::kPass : Status::kFail;
     }
     if (worker.job.step == Step::kCheckGoldens && &task == &tasks.back() &&
-        check.status == Status::kPass && committed.file(first).size() != tasks.size()) {
+        check.status == Status::kPass && committed.file(first)->size() != tasks.size()) {
       check = {original.row, Status::kFail, "its file holds goldens of cases that are gone"};
     }
     worker.send(event::Checked{check});
@@ -61,7 +66,7 @@ void record_file(const Worker& worker, std::span<const Task> tasks, Goldens& com
   if (worker.job.step == Step::kCheckGoldens) return;
   worker.begin(first);
   write_goldens(std::filesystem::path(worker.job.scratch) / "golden" / first.name,
-                first.contenders.front().row.utility, file, worker.ranks);
+                first.spec.record, file, worker.ranks);
 }
 
 }  // namespace

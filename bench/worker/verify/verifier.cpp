@@ -14,20 +14,12 @@ namespace {
 constexpr int kNewVariant = 1;
 constexpr double kLeastDelay = 0.005, kMostDelay = 0.5;
 
-Margin tolerance_and_bound(const Case& spec) {
-  return {spec.tolerance.absolute, spec.tolerance.relative, spec.bound.ulps, spec.bound.terms};
-}
-
-// The golden's values with the exact result's terms, so that the bound applies to it too.
-Observation with_terms(Observation golden, const Observation& sampled) {
-  if (sampled.size() != golden.size()) return golden;
-  for (std::size_t i = 0; i < golden.size(); ++i) {
-    if (golden[i].form != sampled[i].form) continue;
-    golden[i].terms = sampled[i].terms;
-    golden[i].dtype = sampled[i].dtype;
-    golden[i].accumulator = sampled[i].accumulator;
-  }
-  return golden;
+// It also puts back what the candidate has replaced.
+Problem tampering(const Contender& contender) {
+  if (!contender.row.is_candidate()) return {};
+  const std::string name = text_of(import("assay_worker.candidates.tampering").attr("undo")());
+  if (name.empty()) return {};
+  return {Kind::kSideEffect, "it replaced " + name + ", on which its checks or times rest", name};
 }
 
 Problem changed_late() {
@@ -79,7 +71,7 @@ void Verifier::prepare() {
     unprepared_ += "; run `assay record`";
   };
   if (!attempt(build) || !exact_.depend_on_inputs()) return;
-  if (!attempt([&] { exact_.add(0, *first); })) return;
+  if (!attempt([&] { exact_.add(0, *first); }) || !spec_.is_repeated) return;
 
   const auto add_variant = [&](int variant) {
     other.reset();
@@ -100,11 +92,6 @@ Comparison Verifier::against_golden(const Observation& result, const Observation
   return compare(as_on_cpu(sample(result), device), as_on_cpu(golden, device), margin);
 }
 
-std::string Verifier::rounding_note(const Observation& result, int variant) const {
-  if (!exact_.compare(result, variant, tolerance_and_bound(spec_)).agrees()) return "";
-  return "; that is within the original's tolerance, but the bound allows less rounding";
-}
-
 std::string Verifier::judge_golden() const {
   const bool declared = spec_.diverges_on("cpu");
   if (!exact_.exist()) {
@@ -121,25 +108,37 @@ std::string Verifier::judge_golden() const {
              : "a divergence is declared, but the golden agrees with the exact version";
 }
 
-// Other people's code is held to the original's tolerance, and assay's and its user's to the bound.
 Margin Verifier::margin(const Contender& contender) const {
+  if (contender.is_guest()) return spec_.fair;
   if (contender.row.is_judged()) return spec_.bound;
-  return contender.row.contender == "original" ? spec_.tolerance : tolerance_and_bound(spec_);
+  return contender.row.contender == "original" ? spec_.tolerance : spec_.tolerance + spec_.bound;
 }
 
-Comparison Verifier::judge(const Contender& contender, const Observation& result) const {
-  Comparison found;
-  // Where the original fails to refuse an input, the exception's type is only assay's choice.
-  if (contender.row.is_candidate() && spec_.diverges_on(worker_.device.kind()) && exact_.exist() &&
-      is_exception(exact_.sampled()) && is_exception(result) &&
-      (golden_ == nullptr || golden_->result.front().form != result.front().form)) {
-    return found;
+Comparison Verifier::against_exact(const Contender& contender, const Judged& judged,
+                                   int variant) const {
+  const auto within = [&](const Margin& margin) {
+    return judged.expected.empty() ? exact_.compare(judged.result, variant, margin)
+                                   : compare(judged.result, judged.expected, margin);
+  };
+  Comparison found = within(margin(contender));
+  found.is_near =
+      found.problem.kind == Kind::kValue && contender.is_guest() && within(spec_.near).agrees();
+  if (found.is_near) {
+    found.problem.text +=
+        "; that is within the original's tolerance, but the bound allows less rounding";
   }
-  if (exact_.exist()) found = exact_.compare(result, 0, margin(contender));
+  return found;
+}
+
+Comparison Verifier::judge(const Contender& contender, const Judged& judged) const {
+  Comparison found;
+  if (exact_.exist()) found = against_exact(contender, judged, 0);
   const bool golden_is_right = golden_ && golden_problem_.empty() && !spec_.diverges_on("cpu");
-  if (found.agrees() && golden_is_right && (contender.row.is_judged() || !exact_.exist())) {
-    const Comparison against = against_golden(result, with_terms(golden_->result, exact_.sampled()),
-                                              tolerance_and_bound(spec_));
+  if (found.agrees() && golden_is_right && judged.expected.empty() &&
+      (contender.row.is_judged() || !exact_.exist())) {
+    const Comparison against =
+        against_golden(judged.result, with_terms(golden_->result, exact_.sampled()),
+                       spec_.tolerance + (contender.is_guest() ? spec_.fair : spec_.bound));
     found.same_form = against.same_form;
     found.problem = against.problem;
     found.problem.text.insert(0, "against the golden, ");
@@ -158,6 +157,7 @@ Verifier::Called Verifier::call(const Contender& contender, const Inputs& inputs
   const double start = now();
   Called called{run_poisoned(worker_, task_, contender, inputs)};
   called.seconds = now() - start;
+  trial.unfinished.keep_first(tampering(contender));
   // NCCL's own threads poll, and nothing tells them from a contender's.
   if (contender.row.is_judged() && contender.row.backend != "nccl" && !threads.settles()) {
     trial.unfinished.keep_first(
@@ -168,8 +168,8 @@ Verifier::Called Verifier::call(const Contender& contender, const Inputs& inputs
   }
   worker_.begin(task_);
   const Outcome& outcome = called.outcome;
-  called.judged =
-      outcome.value ? with_leeway(task_, contender, inputs, outcome.value) : outcome.observation;
+  called.judged = outcome.value ? with_leeway(task_, contender, inputs, outcome.value)
+                                : Judged{outcome.observation};
   return called;
 }
 
@@ -180,10 +180,11 @@ std::string Verifier::explain(const Contender& contender, const Called& called) 
   };
   // On several ranks, the original may be wrong on the others only.
   if (golden_ != nullptr && spec_.diverges_on("cpu") && !is_like_the_golden(exact_.sampled()) &&
-      (is_like_the_golden(called.judged) || is_like_the_golden(called.outcome.observation))) {
+      (is_like_the_golden(called.judged.result) ||
+       is_like_the_golden(called.outcome.observation))) {
     return fmt::format("; it repeats a known fault of the original ({})", spec_.divergence.reason);
   }
-  return rounding_note(called.judged, 0);
+  return "";
 }
 
 Verifier::Trial Verifier::run(const Contender& contender) const {
@@ -217,7 +218,7 @@ Verifier::Trial Verifier::run(const Contender& contender) const {
   const bool late = !worker_.device.is_cpu() && contender.row.is_judged();
   const Called second = call(contender, refilled, trial,
                              late ? std::clamp(2 * first.seconds, kLeastDelay, kMostDelay) : 0);
-  const Comparison again = exact_.compare(second.judged, kNewVariant, margin(contender));
+  const Comparison again = against_exact(contender, second.judged, kNewVariant);
   if (second.outcome.changed_since_return()) trial.unfinished = changed_late();
   if (!mutates && digest(sample(outcome.observation)) != first_result) {
     trial.later_problem.keep_first(
@@ -226,9 +227,8 @@ Verifier::Trial Verifier::run(const Contender& contender) const {
   // The original's tolerance, and its divergences, are facts about the first values only.
   if (!again.agrees() && (contender.row.is_judged() || spec_.divergence.reason.empty())) {
     const std::string how = late ? "written late on the current stream, " : "";
-    Problem problem = later("with new values at the same address, " + how, again.problem);
-    if (contender.row.is_candidate()) problem.text += rounding_note(second.judged, kNewVariant);
-    trial.later_problem.keep_first(problem);
+    (again.is_near ? trial.later_near_miss : trial.later_problem)
+        .keep_first(later("with new values at the same address, " + how, again.problem));
   }
   return trial;
 }
@@ -250,13 +250,16 @@ Verdict Verifier::check(const Contender& contender) const {
 
   const bool declared = spec_.diverges_on(worker_.device.kind());
   bool diverges = declared && (golden_ != nullptr || spec_.divergence.is_certain);
-  Problem wrong = trial.first.problem, problem;
+  Problem wrong, near, problem;
+  (trial.first.is_near ? near : wrong) = trial.first.problem;
+  near.keep_first(trial.later_near_miss);
   if (row.is_judged()) {
     check.bound_used = trial.first.margin_used;
-    wrong.text += trial.explanation;
+    (wrong ? wrong : near).text += trial.explanation;
     problem = trial.unfinished;
     problem.keep_first(wrong ? wrong : trial.later_problem);
-    if (const double error = check.max_error.value_or(0); error > spec_.max_error) {
+    if (const double error = check.max_error.value_or(0);
+        error > spec_.max_error && !contender.is_guest()) {
       problem.keep_first(
           {Kind::kValue, fmt::format("off by {:.2g}, allowed {:.2g}", error, spec_.max_error)});
     }
@@ -274,28 +277,34 @@ Verdict Verifier::check(const Contender& contender) const {
 
   check.status = diverges ? Status::kDiverges : Status::kPass;
   if (diverges) check.reason = spec_.divergence.reason;
-  if (problem) check.fail(problem);
+  if (problem || near) check.fail(problem ? problem : near);
+  check.near_miss = near && !problem;
+  if (check.status == Status::kFail && row.is_candidate() && spec_.excuse && !trial.unfinished &&
+      check.kind != Kind::kCatalog) {
+    check.excuse(*spec_.excuse);
+  }
   // An original that strays only as declared did the same work, so it is still the yardstick.
   verdict.may_be_timed = !problem && trial.first.same_form;
   return verdict;
 }
 
-std::optional<Check> Verifier::recheck(const Contender& contender,
-                                       const Observation& result) const {
-  if (!is_exception(result) && !(is_rechecked() && contender.row.is_judged())) return std::nullopt;
-  const Comparison found = last_variant_ == 0
-                               ? judge(contender, result)
-                               : exact_.compare(result, last_variant_, margin(contender));
+std::optional<Check> Verifier::recheck(const Contender& contender, const Judged& result) const {
+  if (const Problem patch = tampering(contender)) return failed(contender.row, patch);
+  if (!is_exception(result.result) && !(is_rechecked() && contender.row.is_judged()))
+    return std::nullopt;
+  const Comparison found = last_variant_ == 0 ? judge(contender, result)
+                                              : against_exact(contender, result, last_variant_);
   if (found.agrees()) return std::nullopt;
   Check check{.row = contender.row, .max_error = found.max_error, .bound_used = found.margin_used};
   check.fail(later("while it was timed, ", found.problem));
+  check.near_miss = found.is_near;
   return check;
 }
 
 std::optional<Check> Verifier::check_after_timing(const Contender& contender) const {
   if (is_rechecked() || !contender.row.is_candidate()) return std::nullopt;
   Check again = check(contender).result.check;
-  if (again.status != Status::kFail) return std::nullopt;
+  if (!again.is_wrong()) return std::nullopt;
   again.fail(later("after it was timed, ", again.problem()));
   return again;
 }

@@ -23,7 +23,7 @@ class Verifier {
   Verdict check(const Contender& contender) const;
 
   // A failed check if timing ended in an exception, or the last result of TimedInputs is wrong.
-  std::optional<Check> recheck(const Contender& contender, const Observation& result) const;
+  std::optional<Check> recheck(const Contender& contender, const Judged& result) const;
 
   // A failed check if a candidate whose timed results cannot be judged is wrong once it is warm.
   std::optional<Check> check_after_timing(const Contender& contender) const;
@@ -33,14 +33,14 @@ class Verifier {
   struct Trial {
     Comparison first;
     std::string explanation;  // What else is known of a wrong first result.
-    Problem unfinished;       // Work left running, which is the cause of any other problem.
-    Problem later_problem;
+    Problem unfinished;       // Work left running, or a patch: the cause of any other problem.
+    Problem later_problem, later_near_miss;
     std::string bits;
   };
 
   struct Called {
     Outcome outcome;
-    Observation judged;
+    Judged judged;
     double seconds = 0;
   };
 
@@ -49,14 +49,14 @@ class Verifier {
   bool attempt(const std::function<void()>& step);
   Comparison against_golden(const Observation& result, const Observation& golden,
                             const Margin& margin) const;
-  std::string rounding_note(const Observation& result, int variant) const;
+  Comparison against_exact(const Contender& contender, const Judged& judged, int variant) const;
   std::string judge_golden() const;
   Trial run(const Contender& contender) const;
   Called call(const Contender& contender, const Inputs& inputs, Trial& trial,
               double late_seconds = 0) const;
   std::string explain(const Contender& contender, const Called& called) const;
   bool is_rechecked() const;
-  Comparison judge(const Contender& contender, const Observation& result) const;
+  Comparison judge(const Contender& contender, const Judged& judged) const;
   Margin margin(const Contender& contender) const;
 
   const Worker& worker_;

@@ -4,6 +4,9 @@ from dataclasses import dataclass
 
 import torch
 
+PLAIN_TERMS = 16
+"""The roundings that a careful kernel in float32 may add up, each of the size of the terms."""
+
 
 @dataclass(frozen=True)
 class Exact:
@@ -19,7 +22,16 @@ class Exact:
     terms: torch.Tensor | float = 0.0
     """The size of the terms summed, which limits the accuracy of results near zero."""
     accumulator: torch.dtype = torch.float32
-    """The narrowest dtype in which those terms may be summed."""
+    """The narrowest dtype in which assay may sum those terms."""
+    growth: torch.Tensor | float = 1.0
+    """By how much careful float32 code may exceed the usual `PLAIN_TERMS`, as in a long sum."""
+
+
+def plain_share(dtype: torch.dtype | None) -> float:
+    """Of the terms, the error allowed to candidates and peers on inputs of this dtype."""
+    # Float64 has digits to spare, so it need not be careful.
+    is_wide = dtype == torch.float64
+    return PLAIN_TERMS * (2.0**-44 if is_wide else torch.finfo(torch.float32).eps)
 
 
 def accumulator_for(dtype: torch.dtype) -> torch.dtype:

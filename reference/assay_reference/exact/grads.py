@@ -11,7 +11,9 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from . import Exact
+from . import PLAIN_TERMS, Exact, plain_share
+
+_TORCHS_GUARD = 1e-6
 
 
 def gradients(model: nn.Module) -> dict[str, Tensor]:
@@ -57,24 +59,34 @@ def grad_norm(model: nn.Module) -> float:
     return math.sqrt(math.fsum(sum(squares) / len(squares) for squares in copies.values()))
 
 
-def _rounded(value: Tensor, dtype: torch.dtype | None) -> Exact:
-    return Exact(value, dtype, value.abs(), torch.float64)
+def _longest(model: nn.Module) -> int:
+    return max((grad.numel() for grad in gradients(model).values()), default=0)
 
 
-def as_result(norm: float) -> Exact:
-    return _rounded(torch.tensor(norm, dtype=torch.float64), None)
+def _rounded(value: Tensor, dtype: torch.dtype | None, count: int, more: float = 0) -> Exact:
+    """A running sum of `count` squares rounds as often."""
+    return Exact(value, dtype, value.abs(), torch.float64, 1 + count**0.5 / PLAIN_TERMS + more)
+
+
+def norm_alone(model: nn.Module, max_norm: float) -> Exact:
+    return _rounded(torch.tensor(grad_norm(model), dtype=torch.float64), None, _longest(model))
 
 
 def clip_grad(
     model: nn.Module, max_norm: float, pick: Callable[[Tensor], Tensor] = local_values
 ) -> dict[str, object]:
     """The norm, and the picked values of each gradient after clipping."""
-    norm = grad_norm(model)
+    norm, count = norm_alone(model, max_norm), _longest(model)
+    total, found = norm.value.item(), gradients(model)
+    # Torch's own adds this to the norm that it divides by, and so may others.
+    share = max((plain_share(grad.dtype) for grad in found.values()), default=1)
+    guarded = _TORCHS_GUARD / max(total, max_norm, 1e-300) / share
 
     def clipped(values: Tensor) -> Tensor | Exact:
-        if norm > max_norm:
-            return _rounded(values.double() * (max_norm / norm), values.dtype)
+        if total > max_norm:
+            return _rounded(values.double() * (max_norm / total), values.dtype, count, guarded)
+        if (total + _TORCHS_GUARD) * (1 + share * norm.growth) > max_norm:
+            return _rounded(values.to(torch.float64, copy=True), values.dtype, count, guarded)
         return values.clone()
 
-    grads = {name: clipped(pick(grad)) for name, grad in gradients(model).items()}
-    return {"norm": as_result(norm), "grads": grads}
+    return {"norm": norm, "grads": {name: clipped(pick(grad)) for name, grad in found.items()}}

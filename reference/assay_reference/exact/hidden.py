@@ -1,7 +1,6 @@
 """Log-probs and entropy of a projection, and their gradients, a few rows at a time."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -11,32 +10,59 @@ from . import Exact, accumulator_for
 from .logits import token_stats, token_stats_gradient
 
 _CHUNK_ELEMENTS = 1 << 24
+# Those of the record's bound.
+_TERMS = 8
 
 
 def _projected(
-    hidden: Tensor, weight: Tensor, bias: Tensor | None
-) -> Iterator[tuple[slice, Tensor]]:
-    """Chunks of rows of the logits, rounded to the inputs' dtype as `linear` rounds them."""
+    hidden: Tensor, weight: Tensor, bias: Tensor | None, temperature: float, on_a_grid: bool
+) -> Iterator[tuple[slice, Tensor, Tensor | None]]:
+    """Chunks of rows of the logits, and their `blur`. On a grid every dtype holds them exactly."""
     rows, matrix = hidden.detach().reshape(-1, hidden.shape[-1]).double(), weight.detach().double()
+    shift = 0 if bias is None else bias.detach().double()
     step = max(1, _CHUNK_ELEMENTS // len(weight))
     for start in range(0, max(1, len(rows)), step):
         at = slice(start, start + step)
-        logits = rows[at] @ matrix.T
-        yield at, (logits if bias is None else logits + bias.detach()).to(hidden.dtype)
+        product = rows[at] @ matrix.T
+        if on_a_grid:
+            yield at, (product + shift).to(hidden.dtype), None
+            continue
+        # `linear` rounds them to the inputs' dtype, and may do so before the bias too.
+        logits = product + shift
+        size = logits.abs() if bias is None else logits.abs() + product.abs()
+        rounding = (size * (torch.finfo(hidden.dtype).eps / temperature)).clamp_max_(
+            40
+        ).expm1_() / 2
+        terms = (rows[at].abs() @ matrix.abs().T + abs(shift)) / temperature
+        yield (
+            at,
+            logits,
+            terms + rounding / (_TERMS * torch.finfo(accumulator_for(hidden.dtype)).eps),
+        )
 
 
 def token_stats_from_hidden(
-    hidden: Tensor, weight: Tensor, labels: Tensor, *, bias: Tensor | None = None, **keywords: Any
+    hidden: Tensor,
+    weight: Tensor,
+    labels: Tensor,
+    *,
+    bias: Tensor | None = None,
+    dtype: torch.dtype | None = None,
+    on_a_grid: bool = False,
+    **keywords: Any,
 ) -> tuple[Exact, ...]:
+    temperature = keywords.get("temperature", 1)
     chunks = [
-        token_stats(logits, labels.flatten()[at], **keywords)
-        for at, logits in _projected(hidden, weight, bias)
+        token_stats(logits, labels.flatten()[at], blur=blur, **keywords)
+        for at, logits, blur in _projected(hidden, weight, bias, temperature, on_a_grid)
     ]
 
     def joined(parts: tuple[Any, ...]) -> Exact:
-        value = torch.cat([part.value for part in parts]).view(labels.shape)
-        terms = torch.cat([part.terms for part in parts]).view(labels.shape)
-        return replace(parts[0], value=value, terms=terms)
+        value, terms, growth = (
+            torch.cat([getattr(part, name) for part in parts]).view(labels.shape)
+            for name in ("value", "terms", "growth")
+        )
+        return Exact(value, dtype or hidden.dtype, terms, accumulator_for(hidden.dtype), growth)
 
     return tuple(map(joined, zip(*chunks, strict=True)))
 
@@ -48,20 +74,25 @@ def hidden_gradients(
     upstream: Tensor,
     *,
     bias: Tensor | None = None,
+    on_a_grid: bool = False,
     **keywords: Any,
 ) -> list[Exact]:
     """Of the hidden states, the weight, and any bias. `upstream` is both results', stacked."""
     accumulator = accumulator_for(hidden.dtype)
     # The logits' gradient is rounded to their dtype on the way, which counts as a term.
-    rounding = torch.finfo(hidden.dtype).eps / torch.finfo(accumulator).eps / 8
+    rounding = torch.finfo(hidden.dtype).eps / torch.finfo(accumulator).eps / _TERMS
     smallest = torch.finfo(hidden.dtype).smallest_normal
     rows, matrix = hidden.detach().reshape(-1, hidden.shape[-1]).double(), weight.detach().double()
     values = [rows.new_zeros(like) for like in (rows.shape, weight.shape, len(weight))]
     terms = [torch.zeros_like(value, dtype=torch.float32) for value in values]
     magnitudes = weight.detach().abs().float()
-    for at, logits in _projected(hidden, matrix, bias):
+    growth, temperature = rows.new_ones(()), keywords.get("temperature", 1)
+    for at, logits, blur in _projected(hidden, matrix, bias, temperature, on_a_grid):
         seeds = upstream.reshape(2, -1)[:, at]
-        found = token_stats_gradient(logits, labels.flatten()[at], seeds[0], seeds[1], **keywords)
+        found = token_stats_gradient(
+            logits, labels.flatten()[at], seeds[0], seeds[1], blur=blur, **keywords
+        )
+        growth = growth.clamp_min(found.growth)
         size = found.value.abs().float().add_(smallest).mul_(rounding).add_(found.terms)
         for sums, grad, left, right in (
             (values, found.value, rows[at], matrix),
@@ -72,6 +103,6 @@ def hidden_gradients(
             sums[2] += grad.sum(0)
     inputs = [hidden, weight] if bias is None else [hidden, weight, bias]
     return [
-        Exact(value.view(like.shape), like.dtype, size.view(like.shape), accumulator)
+        Exact(value.view(like.shape), like.dtype, size.view(like.shape), accumulator, growth)
         for like, value, size in zip(inputs, values, terms, strict=False)
     ]

@@ -7,9 +7,11 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from . import Exact, accumulator_for
+from . import PLAIN_TERMS, Exact, accumulator_for
 
-_CHUNK_ELEMENTS = 1 << 21
+# On a GPU, and on the CPU, where they then stay in the cache.
+_CHUNK_ELEMENTS = (1 << 21, 1 << 16)
+_EPSILON = torch.finfo(torch.float32).eps
 # Float32 arithmetic may flush smaller probabilities to zero.
 _SMALLEST_PROBABILITY = 1e-30
 
@@ -24,21 +26,31 @@ class _Rows:
     entropy: Tensor
     size: Tensor
     """For each element, the size of the terms whose sum is its `logp`."""
+    running: Tensor
+    """For each row, what summing it in float32 adds to the growth."""
 
 
-def _chunks(logits: Tensor, temperature: float) -> Iterator[_Rows]:
+def _chunks(logits: Tensor, temperature: float, blur: Tensor | None) -> Iterator[_Rows]:
+    """`blur` is the size of the terms behind each logit, where those were computed too."""
     vocabulary = logits.shape[-1]
     rows = logits.detach().reshape(math.prod(logits.shape[:-1]), vocabulary)
-    step = max(1, _CHUNK_ELEMENTS // vocabulary)
+    step = max(1, _CHUNK_ELEMENTS[logits.is_cpu] // vocabulary)
     for start in range(0, len(rows), step):
-        x = rows[start : start + step].double() / temperature
+        at = slice(start, start + step)
+        x = rows[at].double() / temperature
         top = x.amax(-1, keepdim=True)
-        log_sum = (x - top).exp().sum(-1, keepdim=True).log()
-        logp = x - top - log_sum
+        log_sum = (x - top).exp_().sum(-1, keepdim=True).log()
+        logp = (x - top).sub_(log_sum)
         p = logp.exp()
         entropy = -torch.where(p == 0, 0.0, p * logp).sum(-1, keepdim=True)
-        size = 1 + x.abs().nan_to_num(posinf=0.0) + top.abs() + log_sum
-        yield _Rows(slice(start, start + step), logp, p, entropy, size)
+        least = 1 + top.abs() + log_sum
+        size = x.abs().nan_to_num_(posinf=0.0).add_(least)
+        if blur is not None:
+            size += blur[at] + (p * blur[at]).sum(-1, keepdim=True)
+        # A running sum rounds at each term, and loses those too small to change it.
+        lost = p.where(p < _EPSILON, 0.0).sum(-1, keepdim=True) / _EPSILON
+        running = (vocabulary**0.5 / 2 + lost / 4) / (PLAIN_TERMS * least)
+        yield _Rows(at, logp, p, entropy, size, running.nan_to_num_(0))
 
 
 def _labelled(logits: Tensor, labels: Tensor) -> Tensor:
@@ -60,21 +72,28 @@ def token_stats(
     temperature: float = 1.0,
     ignore_index: int | None = None,
     dtype: torch.dtype | None = None,
+    blur: Tensor | None = None,
 ) -> tuple[Exact, Exact]:
     index, counts = _targets(labels, ignore_index)
-    found = logits.new_zeros((4, labels.numel(), 1), dtype=torch.float64)
-    logprob, logprob_terms, entropy, entropy_terms = found
-    for rows in _chunks(_labelled(logits, labels), temperature):
+    found = logits.new_zeros((5, labels.numel(), 1), dtype=torch.float64)
+    logprob, logprob_terms, entropy, entropy_terms, running = found
+    for rows in _chunks(_labelled(logits, labels), temperature, blur):
+        running[rows.at] = rows.running
         logprob[rows.at] = rows.logp.gather(-1, index[rows.at]).where(counts[rows.at], 0.0)
         logprob_terms[rows.at] = rows.size.gather(-1, index[rows.at]).where(counts[rows.at], 0.0)
         entropy[rows.at] = rows.entropy
         entropy_terms[rows.at] = (rows.p * rows.size).sum(-1, keepdim=True)
+        if blur is not None:
+            slopes = rows.p * (rows.logp + rows.entropy).abs()
+            entropy_terms[rows.at] += (slopes * blur[rows.at]).sum(-1, keepdim=True)
 
-    def shaped(value: Tensor, terms: Tensor) -> Exact:
-        value, terms = value.reshape(labels.shape), terms.reshape(labels.shape)
-        return Exact(value, dtype or logits.dtype, terms, accumulator_for(logits.dtype))
+    def shaped(*columns: Tensor) -> Exact:
+        value, terms, more = (column.reshape(labels.shape) for column in columns)
+        return Exact(value, dtype or logits.dtype, terms, accumulator_for(logits.dtype), 1 + more)
 
-    return shaped(logprob, logprob_terms), shaped(entropy, entropy_terms)
+    # An error in the sum scales every probability, and so the entropy.
+    scaled = running * (1 + entropy.nan_to_num(0))
+    return shaped(logprob, logprob_terms, running), shaped(entropy, entropy_terms, scaled)
 
 
 def token_stats_gradient(
@@ -85,14 +104,16 @@ def token_stats_gradient(
     *,
     temperature: float = 1.0,
     ignore_index: int | None = None,
+    blur: Tensor | None = None,
 ) -> Exact:
     index, counts = _targets(labels, ignore_index)
     a = logprob_upstream.reshape(-1, 1).double() * counts / temperature
     b = entropy_upstream.reshape(-1, 1).double() / temperature
     value = logits.new_zeros((labels.numel(), logits.shape[-1]), dtype=torch.float64)
     terms = torch.zeros_like(value, dtype=torch.float32)
-    for rows in _chunks(_labelled(logits, labels), temperature):
-        at, p = rows.at, rows.p
+    running = value.new_zeros(())
+    for rows in _chunks(_labelled(logits, labels), temperature, blur):
+        at, p, running = rows.at, rows.p, running.maximum(rows.running.max())
         hit = torch.zeros_like(p).scatter_(-1, index[at], 1.0)
         logp = rows.logp.where(p != 0, 0.0)
         value[at] = a[at] * (hit - p) - b[at] * p * (logp + rows.entropy)
@@ -107,7 +128,8 @@ def token_stats_gradient(
         _labelled(whole, labels).copy_(rows)
         return whole
 
-    return Exact(padded(value), logits.dtype, padded(terms), accumulator_for(logits.dtype))
+    accumulator = accumulator_for(logits.dtype)
+    return Exact(padded(value), logits.dtype, padded(terms), accumulator, 1 + running)
 
 
 def logprobs_from_logits(

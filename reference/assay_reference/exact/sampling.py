@@ -20,20 +20,26 @@ def kept_tokens(probabilities: Tensor, topp: float, min_topk: int | None = 1) ->
 
 
 def _filled(
-    logits: Tensor, topp: float, filter_value: float, min_topk: int | None
+    logits: Tensor, topp: float, filter_value: float, min_topk: int | None, kept: Tensor | None
 ) -> tuple[Tensor, Tensor]:
     """The mask, and the rows before they are normalised. A bad row is NaN."""
-    kept = kept_tokens(logits, topp, min_topk)
+    kept = kept_tokens(logits, topp, min_topk) if kept is None else kept
     good = (logits.isfinite() & (logits >= 0)).all(-1, keepdim=True)
     return kept, logits.masked_fill(~kept, filter_value).double().where(good, torch.nan)
 
 
 def top_p_logits(
-    logits: Tensor, topp: float = 0.9, filter_value: float = 0, min_topk: int | None = 1
+    logits: Tensor,
+    topp: float = 0.9,
+    filter_value: float = 0,
+    min_topk: int | None = 1,
+    *,
+    kept: Tensor | None = None,
 ) -> Exact | Tensor:
+    """`kept` is the mask of the tokens to keep, where that is known."""
     if not topp > 0:
         return logits.clone()
-    _, values = _filled(torch.atleast_1d(logits), topp, filter_value, min_topk)
+    _, values = _filled(torch.atleast_1d(logits), topp, filter_value, min_topk, kept)
     result = (values / values.sum(-1, keepdim=True)).reshape(logits.shape)
     return Exact(result, logits.dtype, result, accumulator_for(logits.dtype))
 
@@ -44,11 +50,13 @@ def top_p_logits_gradient(
     topp: float = 0.9,
     filter_value: float = 0,
     min_topk: int | None = 1,
+    *,
+    kept: Tensor | None = None,
 ) -> Exact | Tensor:
     """The gradient of `(top_p_logits(logits) * upstream).sum()`."""
     if not topp > 0:
         return upstream.clone()
-    kept, values = _filled(logits, topp, filter_value, min_topk)
+    kept, values = _filled(logits, topp, filter_value, min_topk, kept)
     total = values.sum(-1, keepdim=True)
     seeds = upstream.double()
     weighted = seeds * values / total

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from . import Exact, accumulator_for
+from . import Exact, accumulator_for, plain_share
 
 F32, F64 = torch.float32, torch.float64
 
@@ -25,6 +25,14 @@ class _Moments:
     def variance_terms(self) -> Tensor:
         """Each squared distance moves by the distance, times the rounding of the mean."""
         return self.variance + self.size * (self.variance.sqrt() + self.size * torch.finfo(F64).eps)
+
+    @property
+    def growth(self) -> Tensor:
+        """Of those terms in float32, where the square of the mean's rounding can be the largest."""
+        return (1 + self.size**2 * plain_share(F32) / self.variance_terms).nan_to_num(1)
+
+    def exact_variance(self, dtype: torch.dtype) -> Exact:
+        return Exact(self.variance, dtype, self.variance_terms, F64, self.growth)
 
     def sample_std(self, dtype: torch.dtype | None) -> Exact:
         std = (self.variance * self.count / (self.count - 1)).sqrt()
@@ -65,7 +73,7 @@ def get_global_statistics(
     weighted = mask is not None and mask.is_floating_point()
     return (
         Exact(found.mean, dtype, found.size, F64),
-        Exact(found.variance, dtype, found.variance_terms, F64),
+        found.exact_variance(dtype),
         Exact(found.count, F64, found.count * weighted, F64),
     )
 
@@ -112,7 +120,7 @@ def running_moments(
     return {
         "returned": returned,
         "mean": Exact(found.mean, dtype, found.size, F64),
-        "var": Exact(found.variance, dtype, found.variance_terms, F64),
+        "var": found.exact_variance(dtype),
         "std": found.sample_std(F32) if found.count > 1 else 1,
         "count": found.count.item(),
     }

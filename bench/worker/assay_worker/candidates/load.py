@@ -6,21 +6,18 @@ import importlib.util
 import inspect
 import os
 import sys
-import traceback
 from collections.abc import Mapping, Sequence
-from importlib.machinery import ModuleSpec
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 
 import torch
 
-import torch_assay
 from assay_catalog.record import Function, Record
 from assay_reference import InputError
 
-from .. import settings
+from .. import other_checkout, settings, user_code
 from ..selection import no_match
+from . import tampering
 from .compiler import compiled
 from .support import Candidate, declared_in_source
 
@@ -42,36 +39,16 @@ def build(target: str, imports: Sequence[str], device: str) -> dict[str, Path]:
     """The library of each source file that needs compiling. None of the user's code runs yet."""
     sources = dict([*((name, "") for name in imports), _split(target)])
     return {
-        source: compiled(Path(source), function, device)
+        source: compiled(other_checkout.translated(source), function, device)
         for source, function in sources.items()
         if source.endswith(_COMPILED)
     }
 
 
-@functools.cache
-def _run_file(path: Path) -> ModuleType:
-    """As `python FILE` would, it finds the modules beside it."""
-    name = path.stem
-    sys.path.insert(0, str(path.parent))
-    if name in sys.modules and getattr(sys.modules[name], "__file__", None) == str(path):
-        return sys.modules[name]
-    # Under its own name, a sibling that imports it does not register its operators twice.
-    name = f"assay_candidate_{name}" if name in sys.modules else name
-    module = sys.modules[name] = ModuleType(name)
-    module.__file__ = str(path)
-    # Without one, a library's find_spec of that name would raise.
-    module.__spec__ = ModuleSpec(name, None, origin=str(path))
-    exec(compile(path.read_bytes(), path, "exec"), vars(module))
-    return module
-
-
 def _import(name: str, libraries: Mapping[str, Path]) -> Any:
     if name in libraries or name.endswith(".so"):
-        return torch.ops.load_library(str(libraries.get(name, name)))
-    if name.endswith(".py"):
-        return _run_file(Path(name).absolute())
-    sys.path.insert(0, os.getcwd())
-    return importlib.import_module(name)
+        return torch.ops.load_library(str(libraries.get(name) or other_checkout.translated(name)))
+    return user_code.load(name)
 
 
 def _operator(target: str) -> Function:
@@ -91,9 +68,9 @@ def _operator(target: str) -> Function:
         ) from None
 
 
-def _by_position(operator: Any, utility: str) -> Function:
+def _by_position(operator: Any, record: Record) -> Function:
     """C++ has no keywords. The function gets as many of the utility's parameters as it has."""
-    whole = inspect.signature(getattr(torch_assay, utility))
+    whole, utility = inspect.signature(record.function()), record.utility
     count = len(operator._schema.arguments)
     if count > len(whole.parameters):
         raise InputError(f"the function has {count} parameters, but {utility} has only {whole}")
@@ -120,8 +97,8 @@ def _find(record: Record, target: str, libraries: Mapping[str, Path]) -> Candida
         function = _operator(target)
     elif place in libraries:
         _import(place, libraries)
-        function = _by_position(torch.ops.assay_candidate.function.default, record.utility)
-        return Candidate(record, function, declared_in_source(Path(place)))
+        function = _by_position(torch.ops.assay_candidate.function.default, record)
+        return Candidate(record, function, declared_in_source(other_checkout.translated(place)))
     else:
         function = module = _import(place, libraries)
         for part in name.split("."):
@@ -132,21 +109,12 @@ def _find(record: Record, target: str, libraries: Mapping[str, Path]) -> Candida
     return Candidate(record, function, getattr(function, "supports", {}))
 
 
-def _explain(error: Exception) -> str:
-    """The exception, after the last line of the user's own that led to it."""
-    frames = traceback.extract_tb(error.__traceback__)
-    own = [f for f in frames if f.name == "<module>" and "site-packages" not in f.filename]
-    place = f"{own[-1].filename}:{own[-1].lineno}: " if own else ""
-    return f"{place}{type(error).__name__}: {error}"
-
-
 def load(
     record: Record, target: str, imports: Sequence[str], libraries: Mapping[str, Path]
 ) -> Candidate:
     """Runs the user's code. An exception is bad input, and ending the process is a failure."""
-    # Cached bytecode would hide an edit that was made within a second and kept the size.
-    sys.dont_write_bytecode = True
-    before, loading = settings.current(), target
+    before, loading, known = settings.current(), target, set(user_code.files())
+    tampering.watch()
     try:
         for loading in imports:
             _import(loading, libraries)
@@ -161,7 +129,11 @@ def load(
     except MemoryError:
         raise
     except Exception as error:
-        raise InputError(f"cannot load {loading}: {_explain(error)}") from None
-    for change in settings.restore(before):
-        print(f"loading {target} changed {change}; that is undone", file=sys.stderr, flush=True)
+        raise InputError(f"cannot load {loading}: {user_code.explain(error)}") from None
+    settings.undo_import(target, before)
+    other_checkout.refuse_newer_code(user_code.files())
+    named = [_split(target)[0], *imports]
+    modules = [getattr(sys.modules.get(name), "__file__", None) or name for name in named]
+    imported = filter(user_code.is_users, set(user_code.files()) - known)
+    candidate.digest = user_code.digest([*map(other_checkout.translated, modules), *imported])
     return candidate

@@ -2,7 +2,6 @@
 
 import inspect
 import json
-import math
 from collections.abc import Mapping
 from dataclasses import dataclass, fields, replace
 from typing import Any
@@ -11,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
+from assay_catalog import strides
 from assay_catalog.context import Context
 from assay_catalog.record import Call, Case, Record, call, dtype_name
 from assay_reference import InputError
@@ -22,15 +22,14 @@ _MOST_SHOWN = 8
 
 def named_leaves(record: Record, case: Case, arguments: Call) -> dict[str, Any]:
     """The arguments with their containers flattened, by the names of their parameters."""
-    import torch_assay
-
     driven = case.drive is not call
     try:
-        function = case.drive if driven else getattr(torch_assay, record.utility)
+        function = case.drive if driven else record.function()
         parameters = list(inspect.signature(function).parameters.values())[driven:]
     except (AttributeError, ValueError):
         parameters = []
     names = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+    names = list(case.parameters) or names
     names += [f"args[{index}]" for index in range(len(names), len(arguments.args))]
     return {
         name + pytree.keystr(path): leaf
@@ -49,21 +48,9 @@ class Stored:
     """None where it is contiguous."""
     offset: int = 0
 
-    def extent(self) -> int:
-        shape = self.variants[0].shape
-        if self.strides is None or 0 in shape:
-            return self.offset + math.prod(shape)
-        return self.offset + 1 + sum((n - 1) * s for n, s in zip(shape, self.strides, strict=True))
-
     def build(self, variant: int, like: Tensor) -> Tensor:
-        """What lies between its elements is NaN, so that reading there shows."""
-        values = self.variants[variant % len(self.variants)]
-        gap = math.nan if values.is_floating_point() else 0
-        memory = torch.full([self.extent()], gap, dtype=values.dtype, device=like.device)
-        strides = self.strides or memory[self.offset :].view(values.shape).stride()
-        tensor = memory.as_strided(values.shape, strides, self.offset)
-        once = tuple(slice(1 if stride == 0 else None) for stride in strides)
-        tensor[once] = values[once].to(like.device)
+        values = self.variants[variant % len(self.variants)].to(like.device)
+        tensor = strides.strided(values, self.strides, self.offset)
         return tensor.detach().requires_grad_(like.requires_grad)
 
     def __str__(self) -> str:
@@ -82,12 +69,16 @@ class Saved:
     case: str
     """The key of the case, which gives the other arguments and how the result is observed."""
     tensors: Mapping[str, Stored]
+    choices: str = ""
+    """Which input of a described case it is. With no tensors, they are all of it."""
 
     def as_case(self, record: Record, case: Case, template: Call | None = None) -> Case:
         """`template` is the case's own call, where it has been built already."""
 
         def inputs(context: Context) -> Call:
             nonlocal template
+            if not self.tensors:
+                return case.inputs(context)
             template = template or case.inputs(context)
             leaves = named_leaves(record, case, template)
             wanted = sorted(name for name, leaf in leaves.items() if isinstance(leaf, Tensor))
@@ -124,6 +115,7 @@ class Saved:
         }
         layouts = {name: [stored.strides, stored.offset] for name, stored in self.tensors.items()}
         about = {"utility": self.utility, "case": self.case, "call": described, "layouts": layouts}
+        about |= {"choices": self.choices} if self.choices else {}
         save_file(values, path, {_KEY: json.dumps(about)})
 
     @staticmethod
@@ -138,23 +130,25 @@ class Saved:
                 values = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
             layouts = about["layouts"].items()
             tensors = {name: _stored(name, values, *layout) for name, layout in layouts}
-            return Saved(str(about["utility"]), str(about["case"]), tensors)
+            return Saved(
+                str(about["utility"]), str(about["case"]), tensors, str(about.get("choices", ""))
+            )
         except (OSError, SafetensorError, ValueError) as error:
             raise InputError(f"cannot replay {path}: {error}") from None
         except (KeyError, TypeError, AttributeError, RecursionError) as error:
             raise InputError(f"cannot replay {path}: its metadata is damaged: {error!r}") from None
 
 
-def _stored(name: str, values: Mapping[str, Tensor], strides: Any, offset: Any) -> Stored:
+def _stored(name: str, values: Mapping[str, Tensor], steps: Any, offset: Any) -> Stored:
     variants = [values[name]]
     while (following := f"{name}@{len(variants)}") in values:
         variants.append(values[following])
-    stored = Stored(tuple(variants), None if strides is None else tuple(strides), offset)
+    stored = Stored(tuple(variants), None if steps is None else tuple(steps), offset)
     if (
-        any(type(number) is not int or number < 0 for number in (*(strides or ()), offset))
+        any(type(number) is not int or number < 0 for number in (*(steps or ()), offset))
         or any((v.shape, v.dtype) != (variants[0].shape, variants[0].dtype) for v in variants)
-        or (strides is not None and len(strides) != variants[0].dim())
-        or stored.extent() > _MOST_ELEMENTS
+        or (steps is not None and len(steps) != variants[0].dim())
+        or strides.extent(variants[0].shape, steps, offset) > _MOST_ELEMENTS
     ):
         raise ValueError(f"the layout of {name} does not fit its values")
     return stored

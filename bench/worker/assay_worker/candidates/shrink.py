@@ -5,6 +5,7 @@ a trial has crashed.
 """
 
 import contextlib
+import json
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from difflib import SequenceMatcher
@@ -14,6 +15,7 @@ import torch
 from torch import Tensor
 
 from assay_catalog.record import Call, Case, Record
+from assay_catalog.series import Series
 
 from .saved import Saved, Stored, named_leaves
 
@@ -88,8 +90,8 @@ def _narrowed(tensors: Tensors, axis: Axis, start: int, length: int) -> Tensors:
 
 
 class _Search:
-    def __init__(self, tensors: Tensors, fails: Callable[[Tensors], bool]) -> None:
-        self.best, self._fails, self._axes = tensors, fails, _axes(tensors)
+    def __init__(self, tensors: Tensors, fails: Callable[[Tensors], bool], cuts: bool) -> None:
+        self.best, self._fails, self._axes = tensors, fails, _axes(tensors) if cuts else []
 
     def run(self) -> None:
         self._try({name: replace(s, variants=s.variants[:1]) for name, s in self.best.items()})
@@ -142,36 +144,64 @@ def _is_plain(tensor: Tensor) -> bool:
     return type(tensor) is Tensor and tensor.layout == torch.strided and not tensor.is_meta
 
 
+def _simplest(series: Series, case: Case, fails: Callable[[Case], bool]) -> Case:
+    """Tries the plainest choice for each aspect of a described input, and smaller sizes."""
+    with contextlib.suppress(_OutOfTime):
+        for aspect in sorted(json.loads(case.choices), key=lambda name: "size" not in name):
+            case = next(filter(fails, series.simpler(case, aspect)), case)
+    return case
+
+
 def shrink(
     record: Record,
-    case: Case,
-    build: Callable[[int], Call],
+    listed: Case,
+    choices: str,
+    build: Callable[[Case, int], Call],
     kind_of: Callable[[Case], bytes | None],
     path: str,
 ) -> Found:
     """`kind_of` runs a trial: how the candidate failed, empty if it passed, None if time is up."""
-    template = build(0)
-    leaves = named_leaves(record, case, template)
-    passed = [leaf for leaf in leaves.values() if isinstance(leaf, Tensor)]
-    if not kind_of(case):
-        return Found("the case fails only after other calls", alone=False)
-    if template.held or not passed or not all(map(_is_plain, passed)):
-        return Found("the case's input is not plain tensors")
-    if len(passed) > _MOST_TENSORS:
-        return Found("the case is a long series of inputs")
 
-    def kind(tensors: Tensors) -> bytes:
-        found = kind_of(Saved(record.utility, case.key, tensors).as_case(record, case, template))
-        if found is None:
+    def kind(case: Case) -> bytes:
+        if (found := kind_of(case)) is None:
             raise _OutOfTime
         return found
 
-    others = [named_leaves(record, case, build(variant)) for variant in range(1, _VARIANTS)]
-    whole = _tensors_of([leaves, *others])
-    if not (wanted := kind(whole)):
-        return Found("a copy of the input does not fail")
-    search = _Search(whole, lambda tensors: kind(tensors) == wanted)
+    series = listed if isinstance(listed, Series) else None
+    if series and not choices:
+        return Found("no input had been passed yet")
+    case = series.part(json.loads(choices)) if series else listed
+    if not (wanted := kind(case)):
+        return Found("the case fails only after other calls", alone=False)
+    if series:
+        case = _simplest(series, case, lambda other: kind(other) == wanted)
+
+    def saved(tensors: Tensors) -> Saved:
+        return Saved(record.utility, listed.key, tensors, case.choices)
+
+    def by_choices(otherwise: str) -> Found:
+        if series:
+            saved({}).write(path, case.about)
+        return Found(case.about if series else otherwise, saved=bool(series))
+
+    template = build(case, 0)
+    leaves = named_leaves(record, case, template)
+    passed = [leaf for leaf in leaves.values() if isinstance(leaf, Tensor)]
+    if template.held or not passed or not all(map(_is_plain, passed)):
+        return by_choices("the case's input is not plain tensors")
+    if len(passed) > _MOST_TENSORS:
+        return by_choices("the case is a long series of inputs")
+
+    def kind_with(tensors: Tensors) -> bytes:
+        return kind(saved(tensors).as_case(record, case, template))
+
+    variants = range(1, _VARIANTS if case.repeated else 1)
+    whole = _tensors_of([leaves, *(named_leaves(record, case, build(case, v)) for v in variants)])
+    cuts = not series or series.has_free_sizes
+    search = _Search(whole, lambda tensors: kind_with(tensors) == wanted, cuts)
     with contextlib.suppress(_OutOfTime):
+        if not (wanted := kind_with(whole)):
+            return by_choices("a copy of the input does not fail")
         search.run()
 
     shown = (bool, int, float, str, torch.dtype)
@@ -180,5 +210,5 @@ def shrink(
         for name, leaf in leaves.items()
         if name in search.best or isinstance(leaf, shown)
     )
-    Saved(record.utility, case.key, search.best).write(path, described)
+    saved(search.best).write(path, described)
     return Found(described, saved=True)

@@ -4,6 +4,7 @@ import contextlib
 import inspect
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,11 +12,21 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
-from assay_catalog.record import DEVICES, Call, Case, Function, Record, addition_names, dtype_name
+from assay_catalog.record import (
+    DEVICES,
+    Call,
+    Case,
+    Function,
+    Record,
+    Support,
+    addition_names,
+    dtype_name,
+)
+from assay_catalog.series import Series
+from assay_catalog.strides import LAYOUTS
 from assay_reference import InputError
 
-# Each includes those before it.
-_LAYOUTS = ("contiguous", "rows", "strided")
+_LAYOUTS = tuple(LAYOUTS)
 _DTYPES = sorted({dtype_name(d) for d in vars(torch).values() if isinstance(d, torch.dtype)})
 _CHOICES = {"devices": DEVICES, "dtypes": _DTYPES, "layouts": _LAYOUTS}
 
@@ -86,12 +97,21 @@ class Candidate:
         self._declared = {key: _names(key, supports[key]) for key in _CHOICES if key in supports}
         self._record, self._function = record, function
         self.entered = record.enter(function)
+        self.digest = ""
+        self.support = Support(
+            self._declared.get("dtypes", ()),
+            max(self._declared.get("layouts", _LAYOUTS), key=_LAYOUTS.index),
+            self._gradients,
+            partial(_lacks, function),
+        )
 
     def obstacle(self, case: Case, device: str, build: Callable[[], Call]) -> str:
         """Why it does not run the case, or nothing. `build` makes the case's arguments."""
         if case.additions and (lacking := _lacks(self._function, case.additions)):
             return f"the candidate lacks {addition_names(lacking)}"
         found = self._refused("devices", device)
+        if not found and isinstance(case, Series):  # Its inputs are fitted to the candidate.
+            return ""
         if not found and case.dtype:
             found = self._refused("dtypes", dtype_name(case.dtype))
         if not found and (not self._gradients or self._declared.keys() - {"devices"}):
@@ -107,7 +127,7 @@ class Candidate:
         tensors = _tensors(call.args, call.kwargs, call.held)
         if tensors and (found := self._refused("dtypes", dtype_name(tensors[0].dtype))):
             return found
-        widest = max(map(_LAYOUTS.index, self._declared.get("layouts", _LAYOUTS)))
+        widest = _LAYOUTS.index(self.support.layout)
         if any(_LAYOUTS.index(_layout(tensor)) > widest for tensor in tensors):
             return "tensors that are not contiguous" if widest == 0 else "a strided last dimension"
         return "gradients" if not self._gradients and self._differentiates(case, call) else ""
