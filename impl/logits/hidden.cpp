@@ -106,16 +106,33 @@ Three allocate_gradients(const Tensor& hidden, const Tensor& weight, const Maybe
           make(wanted[2], weight.sym_sizes().slice(0, 1))};
 }
 
-// out = grad' hidden. A CPU's product adds up hundreds of rows one by one, and after a label's
-// large term each addition is rounded at that size. In float32, shorter runs halve that error.
-void sum_over_rows(Tensor out, const Tensor& grad, const Tensor& hidden) {
-  constexpr int64_t kRun = 128;
-  const int64_t rows = hidden.size(0);
-  const int64_t run = out.is_cpu() && out.scalar_type() == at::kFloat ? kRun : rows;
-  at::mm_out(out, grad.slice(0, 0, run).t(), hidden.slice(0, 0, run));
-  for (int64_t row = run; row < rows; row += run) {
-    out.addmm_(grad.slice(0, row, row + run).t(), hidden.slice(0, row, row + run));
+constexpr int64_t kRun = 128;
+
+// sum += left right. A product may add its terms one by one, and after a label's large term the
+// small ones are lost. So it is cut into runs, as many at once as fit in the memory of `left`.
+void add_in_runs(Tensor& sum, const Tensor& left, const Tensor& right, int64_t run) {
+  const int64_t length = left.size(1), most = length / std::max<int64_t>(1, right.size(1));
+  for (int64_t first = 0; first < length;) {
+    const int64_t each = std::min(run, length - first);
+    const int64_t runs = std::clamp<int64_t>(most, 1, (length - first) / each);
+    const Tensor a = left.narrow(1, first, runs * each), b = right.narrow(0, first, runs * each);
+    if (most > 1) {
+      sum += a.unflatten(1, {runs, each}).transpose(0, 1).bmm(b.unflatten(0, {runs, each})).sum(0);
+    } else {
+      sum.addmm_(a, b);
+    }
+    first += runs * each;
   }
+}
+
+// out = grad' hidden. In 16 bits, the result's own rounding outweighs that of the sum.
+void sum_over_rows(Tensor out, const Tensor& grad, const Tensor& hidden) {
+  const bool is_cheap = out.is_cpu() && out.scalar_type() == at::kFloat;
+  const int64_t run = out.element_size() < 4 ? hidden.size(0)
+                      : is_cheap             ? kRun
+                                             : std::max(kRun, hidden.size(1));
+  at::mm_out(out, grad.slice(0, 0, run).t(), hidden.slice(0, 0, run));
+  add_in_runs(out, grad.slice(0, run).t(), hidden.slice(0, run), run);
 }
 
 // sum += grad weight, with no rounding to 16 bits on the way. A CPU has no such product of its own.
@@ -124,7 +141,7 @@ void add_product(Tensor& sum, const Tensor& grad, const Tensor& weight) {
   if (grad.scalar_type() != wide && has_kernels(sum.device().type())) {
     at::addmm_out(sum, sum, grad, weight, wide);
   } else {
-    sum.addmm_(grad.to(wide), weight.to(wide));
+    add_in_runs(sum, grad.to(wide), weight.to(wide), std::max(kRun, weight.size(1)));
   }
 }
 

@@ -1,10 +1,26 @@
 #include "assay/lora/fusable.h"
 
+#include <ATen/TensorUtils.h>
+#include <c10/util/accumulate.h>
+
+#include <array>
+
 #include "assay/operator/storage.h"
 
 namespace assay::python {
 
 using at::Tensor;
+
+namespace {
+
+// Whether `flatten(1)` gives a view.
+bool is_matrix(const Tensor& weight) {
+  const std::array shape{weight.size(0), c10::multiply_integers(weight.sizes().slice(1))};
+  return at::detail::computeStride(weight.sizes(), weight.strides(), c10::IntArrayRef(shape))
+      .has_value();
+}
+
+}  // namespace
 
 std::optional<Fusable> Fusable::of(const PeftLayer& layer, const Names& pending) {
   Fusable fusable(layer.module);
@@ -123,8 +139,8 @@ bool Fusable::read_base() {
     embedding_ = true;
     weight_ = weight.t();
   } else if (inherits(classes, "_ConvNd"_name) && base.attr("groups"_name).cast<int64_t>() == 1) {
-    channels_last_ = !weight.is_contiguous();
-    if (channels_last_ && !weight.movedim(1, -1).is_contiguous()) return false;
+    channels_last_ = !is_matrix(weight);
+    if (channels_last_ && !is_matrix(weight.movedim(1, -1))) return false;
     weight_ = as_matrix(weight);
   }
   return weight_.defined();

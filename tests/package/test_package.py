@@ -23,15 +23,28 @@ class Installed:
         # Torch comes from this environment. Its own .pth files, and so build/site, do not.
         (self.site / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
 
-    def run(self, *command, code=0):
+    def run(self, *command, code=0, within="."):
         hidden = ("PYTHONPATH", "ASSAY_PYTHON", "ASSAY_ORIGINALS")
         # With the compiler and the depth of build/, the wheel's objects come from ccache.
         environment = {"CXX": "c++"} | {k: v for k, v in os.environ.items() if k not in hidden}
+        if within != ".":
+            environment |= {f"XDG_{kind}_HOME": str(self.folder) for kind in ("CACHE", "STATE")}
         done = subprocess.run(
-            command, cwd=self.folder, env=environment, capture_output=True, text=True
+            command, cwd=self.folder / within, env=environment, capture_output=True, text=True
         )
         assert done.returncode == code, done.stdout + done.stderr
         return done
+
+    def follow(self, tutorial, promises, within="."):
+        page = (ROOT / "docs" / tutorial).read_text()
+        printed = ""
+        for block in re.findall(r"```sh\n(.*?)```", page, re.DOTALL):
+            script, code = f'PATH="{self.bin}:$PATH"\n{block}', int("# exits 1" in block)
+            printed += self.run("bash", "-ec", script, code=code, within=within).stdout
+        for promised in promises:
+            assert promised in page and promised in printed
+        for example in re.findall(r"\(\.\./(examples/.*?)\)", page):
+            assert (self.site / "torch_assay" / example).exists()
 
 
 @pytest.fixture(scope="module")
@@ -71,16 +84,29 @@ def test_the_command_does_the_main_job_with_its_own_goldens(installed):
 
 
 def test_the_tutorial_works_as_typed(installed):
-    page = (ROOT / "docs/candidates.md").read_text()
-    blocks = re.findall(r"```sh\n(.*?)```", page, re.DOTALL)
-    printed = ""
-    for block in blocks:
-        script = f'PATH="{installed.bin}:$PATH"\n{block}'
-        printed += installed.run("bash", "-ec", script, code=int("# exits 1" in block)).stdout
-    for promised in ("shrunk to logits = ", "--replay assay-failures/", "95% interval"):
-        assert promised in page and promised in printed
-    for example in re.findall(r"\(\.\./(examples/.*?)\)", page):
-        assert (installed.site / "torch_assay" / example).exists()
+    promises = ("shrunk to logits = ", "--replay assay-failures/", "95% interval")
+    installed.follow("candidates.md", promises)
+
+
+def test_the_tutorial_for_an_operator_works_as_typed_and_then_its_nightly(installed):
+    def run(*command, code=0):
+        return installed.run(*command, code=code, within="mine")
+
+    installed.run("git", "init", "mine")
+    run("git", "config", "user.name", "test")
+    run("git", "config", "user.email", "test@localhost")
+    promises = ("shrunk to x = ", "--catalog catalog.py", "rmsnorm/128x4096/float32/cpu/tuned")
+    installed.follow("operators.md", promises, within="mine")
+    report = json.loads((installed.folder / "mine/report.json").read_text())
+    assert run("git", "rev-parse", "HEAD").stdout.startswith(report["environment"]["user_commit"])
+
+    nightly = (installed.bin / "assay", "nightly", "--catalog=catalog.py")
+    night = (*nightly, "--size=small", "--ranks=1", "--processes=1", "--case=128x4096")
+    run("git", "checkout", "HEAD~1")
+    run(*night)
+    run(*nightly, "accept")
+    run("git", "checkout", "-")
+    assert "rmsnorm/128x4096/float32/cpu/tuned" in run(*night, code=1).stdout
 
 
 def test_another_torch_gets_a_clear_message(installed):

@@ -1,6 +1,7 @@
 """Exact versions: each utility's mathematics in float64, written for clarity and not for speed."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -32,6 +33,14 @@ def plain_share(dtype: torch.dtype | None) -> float:
     # Float64 has digits to spare, so it need not be careful.
     is_wide = dtype == torch.float64
     return PLAIN_TERMS * (2.0**-44 if is_wide else torch.finfo(torch.float32).eps)
+
+
+def running_share(length: Any) -> Any:
+    """The roundings, each of the size of the sum so far, that a matrix product may add up.
+
+    It may take its terms one by one, and equal or tiny terms all round the same way.
+    """
+    return length / 8
 
 
 def accumulator_for(dtype: torch.dtype) -> torch.dtype:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import Exact, accumulator_for
+from . import PLAIN_TERMS, Exact, accumulator_for, running_share
 from .logits import token_stats, token_stats_gradient
 
 _CHUNK_ELEMENTS = 1 << 24
@@ -86,6 +86,8 @@ def hidden_gradients(
     values = [rows.new_zeros(like) for like in (rows.shape, weight.shape, len(weight))]
     terms = [torch.zeros_like(value, dtype=torch.float32) for value in values]
     magnitudes = weight.detach().abs().float()
+    # The largest gradient of a logit, in each row and in each column.
+    by_row, by_column = rows.new_zeros(len(rows), 1), rows.new_zeros(len(weight), 1)
     growth, temperature = rows.new_ones(()), keywords.get("temperature", 1)
     for at, logits, blur in _projected(hidden, matrix, bias, temperature, on_a_grid):
         seeds = upstream.reshape(2, -1)[:, at]
@@ -93,6 +95,9 @@ def hidden_gradients(
             logits, labels.flatten()[at], seeds[0], seeds[1], blur=blur, **keywords
         )
         growth = growth.clamp_min(found.growth)
+        if len(logits):
+            by_row[at] = found.value.abs().amax(1, keepdim=True)
+            by_column = by_column.maximum(found.value.abs().amax(0)[:, None])
         size = found.value.abs().float().add_(smallest).mul_(rounding).add_(found.terms)
         for sums, grad, left, right in (
             (values, found.value, rows[at], matrix),
@@ -102,7 +107,14 @@ def hidden_gradients(
             sums[1].addmm_(grad.T, left)
             sums[2] += grad.sum(0)
     inputs = [hidden, weight] if bias is None else [hidden, weight, bias]
-    return [
-        Exact(value.view(like.shape), like.dtype, size.view(like.shape), accumulator, growth)
-        for like, value, size in zip(inputs, values, terms, strict=False)
-    ]
+    widest = rows.abs().amax(0) if len(rows) else 0
+    largest = (by_row * magnitudes.amax(0), by_column * widest, by_column[:, 0])
+
+    def exact(like: Tensor, value: Tensor, size: Tensor, term: Tensor, length: int) -> Exact:
+        lost = (value.abs() + term).mul_(running_share(length) / PLAIN_TERMS).div_(size)
+        value, size, lost = (
+            each.view(like.shape) for each in (value, size, lost.nan_to_num_(0, 0))
+        )
+        return Exact(value, like.dtype, size, accumulator, growth + lost)
+
+    return list(map(exact, inputs, values, terms, largest, (len(weight), len(rows), len(rows))))

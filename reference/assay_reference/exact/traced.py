@@ -17,7 +17,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map, tree_unflatten
 from torch.utils.weak import WeakIdKeyDictionary
 
-from . import PLAIN_TERMS
+from . import PLAIN_TERMS, running_share
 
 F32, F64 = torch.float32, torch.float64
 
@@ -135,6 +135,11 @@ class Traced(InFloat64):
                 changes = list(map(torch.maximum, found, changes)) if changes else found
             for total, change in zip(sizes, changes, strict=True):
                 total.add_(change, alpha=1 / _NUDGE)
+        if name in _PRODUCTS and results:
+            lengths = call([torch.ones_like(leaf) if _is_wide(leaf) else leaf for leaf in leaves])
+            for total, result, magnitude, n in zip(sizes, results, base, lengths, strict=True):
+                rounded = running_share(n.abs_()) * result.abs() + n.sqrt() / 2 * magnitude.abs()
+                total.add_(rounded.nan_to_num_(0, 0), alpha=1 / PLAIN_TERMS)
         for total, result in zip(sizes, results, strict=True):
             own = result.abs().nan_to_num_(0, 0)
             if name in _SUMS:  # A running sum of n terms rounds n times.
