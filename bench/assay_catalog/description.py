@@ -175,7 +175,8 @@ class Description:
                 timed,
             )
             fields |= {"drive": backward.drive, "exact": backward.exact}
-        odd = {key: value for key, value in choices.items() if value != plain.get(key)}
+        absent = tuple(f"{each} " for each in self.arguments if each not in present)
+        odd = {k: v for k, v in choices.items() if v != plain.get(k) and not k.startswith(absent)}
         told = (
             f"{key.removeprefix('the ').removeprefix('size of ')} = {odd[key]}"
             for key in odd

@@ -26,7 +26,9 @@ def _slack(p: Tensor, topp: float) -> Tensor:
     return total * roundings * torch.finfo(torch.float32).eps * ~is_exact
 
 
-def _is_right(kept: Tensor, p: Tensor, topp: float, min_topk: int | None, all_ties: bool) -> Tensor:
+def _is_right(
+    kept: Tensor, p: Tensor, topp: float, min_topk: int | None, all_ties: bool, zeros_hide: bool
+) -> Tensor:
     def mass(tokens: Tensor) -> Tensor:
         return p.where(tokens, 0).sum(-1, keepdim=True)
 
@@ -36,7 +38,11 @@ def _is_right(kept: Tensor, p: Tensor, topp: float, min_topk: int | None, all_ti
     slack = _slack(p, topp)
     return (
         (kept | (p <= least)).all(-1, keepdim=True)
-        & (count >= fewest)
+        & (
+            count >= (p > 0).sum(-1, keepdim=True).clamp_max(fewest)
+            if zeros_hide
+            else count >= fewest
+        )
         & (mass(kept) >= p.sum(-1, keepdim=True).clamp_max(topp) - slack)
         & ((before_the_last < topp + slack) | (count <= fewest))
     )
@@ -67,7 +73,7 @@ def kept_by(
         ours if gradient is None else (gradient != 0).where(gradient.any(-1, keepdim=True), ours)
     )
     theirs = ((unscaled - p).abs() < (unscaled - filter_value).abs()).where(shows, hidden)
-    kept = theirs.where(_is_right(theirs, p, topp, min_topk, all_ties), ours)
+    kept = theirs.where(_is_right(theirs, p, topp, min_topk, all_ties, filter_value == 0), ours)
     return None if kept.equal(ours) else kept
 
 

@@ -498,7 +498,8 @@ def _layout_cases() -> Iterator[Case]:
             yield case
             continue
         if 1 in layout.worlds:
-            yield replace(case, name=f"{case.name}, alone", worlds=(1,))
+            excuse = "tensor parallelism is judged on two ranks or more"
+            yield replace(case, name=f"{case.name}, alone", worlds=(1,), excuse=excuse)
         several = tuple(world for world in (2, 3, 4) if world in layout.worlds)
         yield replace(case, worlds=several, divergence=_SHARDS_AS_REPLICAS)
 

@@ -299,11 +299,16 @@ def _exact_on_any(upstreams: Function, logits: Tensor, **keywords: Any) -> Any:
 
 def _with_any_right_cut(case: Case) -> Case:
     def leeway(result: Any, logits: Tensor, **keywords: Any) -> Any:
-        kept = kept_by(result["value"], result["gradient"]["logits"], logits, **keywords)
         assert case.exact is not None
-        return (
-            result if kept is None else Instead(result, case.exact(logits, **keywords, kept=kept))
-        )
+        gradient = result["gradient"]["logits"]
+        # Which tokens of probability 0 were kept shows nowhere else, so any finite slope will do.
+        shows = (logits != 0) | bool(keywords.get("filter_value"))
+        kept = kept_by(result["value"], gradient, logits, **keywords)
+        if kept is None and shows.all():
+            return result
+        right = case.exact(logits, **keywords, **({} if kept is None else {"kept": kept}))
+        right["gradient"]["logits"].value.mul_(shows)
+        return Instead(result | {"gradient": {"logits": gradient * shows}}, right)
 
     return replace(case, leeway=leeway if case.exact else any_right_cut)
 

@@ -358,7 +358,9 @@ def _whiten_cases() -> Iterator[Case]:
             make("no gradient", F32, _padded((3, 41)), drive=has_gradient, exact=returns(False)),
         ]
     )
-    yield make("integers with a float64 mask", F64, _padded((3, 41), torch.int32, mask_dtype=F64))
+    promoted = _padded((3, 41), torch.int32, mask_dtype=F64)
+    excuse = "the original's dtype there is an accident of type promotion"
+    yield make("integers with a float64 mask", F64, promoted, excuse=excuse)
     yield make("no mask", F32, unmasked, divergence=_NEEDS_MASK)
     yield _on_ranks(make("no mask", F32, unmasked), SEVERAL)
     yield _on_ranks(make("a shared row", F32, with_a_shared_row, replicated=lambda out: out[0]))
@@ -382,6 +384,17 @@ def _stream(
     return {"returned": returned, **found, "count": float(moments.count)}
 
 
+def _any_start(result: dict[str, Any], *_: Any, **state: float) -> dict[str, Any]:
+    """An attribute that still has its first value may be a tensor, or a number of any type."""
+    first = {"std": 1} if result["count"] < 1.5 else {}
+    same = {"count": 1e-24} if result["count"] < 1e-20 else {}
+    first |= {"mean": 0, "var": 1} if same else {}
+    return result | same | {name: value for name, value in first.items() if result[name] == value}
+
+
+_STREAM = {"drive": _stream, "replicated": _whole, "leeway": _any_start}
+
+
 def _through_pickle(moments: Any) -> Any:
     """Pickles the state alone, since the original's class cannot be imported by name."""
     restored = object.__new__(type(moments))
@@ -392,7 +405,7 @@ def _through_pickle(moments: Any) -> Any:
 def _moments_case(
     name: str, dtype: torch.dtype, batches: Callable[[Context], list[Tensor]], **fields: Any
 ) -> Case:
-    state, fields = fields.pop("state", {}), {"drive": _stream, "replicated": _whole} | fields
+    state, fields = fields.pop("state", {}), _STREAM | fields
     return Case(
         name, lambda context: Call(_accelerator(), batches(context), **state), dtype, **fields
     )
@@ -428,8 +441,7 @@ def _moments_cases() -> Iterator[Case]:
     yield from _described(
         {"xs": _VALUES, "updates": OneOf([3, 1, 2, 12])},
         in_batches,
-        drive=_stream,
-        replicated=_whole,
+        **_STREAM,
     )
     yield make("copied", F32, three, drive=partial(_stream, between=copy.deepcopy))
     yield make("one sample at a time", F32, drifting(1, 1, 1), divergence=one)

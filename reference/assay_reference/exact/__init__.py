@@ -36,9 +36,9 @@ def plain_share(dtype: torch.dtype | None) -> float:
 
 
 def running_share(length: Any) -> Any:
-    """The roundings, each of the size of the sum so far, that a matrix product may add up.
+    """The roundings, each of the size of the sum so far, that a running sum may add up.
 
-    It may take its terms one by one, and equal or tiny terms all round the same way.
+    A matrix product may be one. Equal or tiny terms all round the same way.
     """
     return length / 8
 

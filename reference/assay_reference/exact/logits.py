@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from . import PLAIN_TERMS, Exact, accumulator_for
+from . import PLAIN_TERMS, Exact, accumulator_for, running_share
 
 # On a GPU, and on the CPU, where they then stay in the cache.
 _CHUNK_ELEMENTS = (1 << 21, 1 << 16)
@@ -49,7 +49,10 @@ def _chunks(logits: Tensor, temperature: float, blur: Tensor | None) -> Iterator
             size += blur[at] + (p * blur[at]).sum(-1, keepdim=True)
         # A running sum rounds at each term, and loses those too small to change it.
         lost = p.where(p < _EPSILON, 0.0).sum(-1, keepdim=True) / _EPSILON
-        running = (vocabulary**0.5 / 2 + lost / 4) / (PLAIN_TERMS * least)
+        # Equal terms all round the same way, in each of a vector's eight lanes or more.
+        ties = (p[:, 1:] == p[:, :-1]).logical_and_(p[:, 1:] > 0).sum(-1, keepdim=True)
+        biased = running_share((ties * vocabulary).sqrt() / 8)
+        running = (vocabulary**0.5 / 2 + lost / 4 + biased) / (PLAIN_TERMS * least)
         yield _Rows(at, logp, p, entropy, size, running.nan_to_num_(0))
 
 
