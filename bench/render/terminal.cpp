@@ -59,13 +59,21 @@ std::string workload_title(const Row& row) {
 struct Tally {
   std::string contender;
   std::map<Status, int> counts;
+  int near_misses = 0;
   std::optional<double> max_error;
+
+  void add(const Check& check) {
+    ++(check.near_miss ? near_misses : counts[check.status]);
+    // A described case has results of any size, so its absolute error says nothing.
+    if (check.inputs == 1) max_error = std::max(max_error, check.max_error);
+  }
 
   std::string text() const {
     Cells parts;
     for (const auto& [status, count] : counts) {
       parts.push_back(fmt::format("{} {}", count, status_text(status)));
     }
+    if (near_misses > 0) parts.push_back(fmt::format("{} {}", near_misses, kNearMiss));
     return fmt::format("{}", fmt::join(parts, ", "));
   }
 };
@@ -97,9 +105,7 @@ std::string table(const Report& report, const Index& index) {
   std::vector<Section> sections;
   for (const Check& check : report.checks) {
     Section& section = find_or_add(sections, &Section::utility, check.row.utility);
-    Tally& tally = find_or_add(section.tallies, &Tally::contender, check.row.contender);
-    ++tally.counts[check.status];
-    tally.max_error = std::max(tally.max_error, check.max_error);
+    find_or_add(section.tallies, &Tally::contender, check.row.contender).add(check);
   }
 
   const std::set<std::string> ranked = contested(report);

@@ -32,6 +32,7 @@ def test_it_passes(field, utility, file, name):
     assert len(checks) == len(field.checks(utility=utility, contender="tuned"))
     assert [(check["case"], check["reason"]) for check in checks if check["status"] == "fail"] == []
     skipped = [check["reason"] for check in checks if check["status"] == "skipped"]
+    skipped = [reason for reason in skipped if not reason.endswith("is only noted")]
     assert all(reason.startswith(FAIR_SKIPS) for reason in skipped)
 
 

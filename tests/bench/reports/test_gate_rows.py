@@ -159,3 +159,21 @@ def test_another_workload_cannot_be_judged(gate, make, change):
     judged = gate(new, old)
     assert judged.code == 3
     assert "another workload" in judged.out
+
+
+@pytest.mark.parametrize(("retired", "code"), [([], 1), (["whiten/many sizes/float32"], 0)])
+def test_a_retired_case_is_not_missing(gate, make, retired, code):
+    old = make.report([make.check(), make.check(id="old", case="many sizes", dtype="float32")])
+    assert gate(make.report([make.check()], retired=retired), old).code == code
+
+
+def test_a_check_that_is_now_only_noted_is_not_missing(gate, make):
+    noted = make.check("entropy", status="skipped", reason="only noted", note="it returned 0")
+    old = make.report([make.check(), make.check("entropy")])
+    assert gate(make.report([make.check(), noted]), old).code == 0
+
+
+def test_the_time_of_a_near_miss_is_no_baseline(gate, make):
+    old = make.timed({"whiten": 1.0})
+    old["measurements"][0]["near_miss"] = True
+    assert gate(make.timed({"whiten": 2.0}), old).code == 0
