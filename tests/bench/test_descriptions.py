@@ -100,8 +100,9 @@ def terms_of(function, *inputs):
 
 
 @pytest.mark.parametrize(
-    "function", [lambda x: x[0] + x[1], torch.sum, lambda x: x @ torch.ones(2), lambda x: x.cumsum(0)[1]]
-)  # fmt: skip
+    "function",
+    [lambda x: x[0] + x[1], torch.sum, lambda x: x @ torch.ones(2), lambda x: x.cumsum(0)[1]],
+)
 def test_a_sum_that_cancels_has_the_size_of_its_terms(function):
     result, terms = terms_of(function, [1000.0, -1000.0])
     assert result == 0 and 2000 * 0.99 <= terms <= 2000 * 3
