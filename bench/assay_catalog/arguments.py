@@ -150,7 +150,8 @@ class Floats(TensorArgument):
     offset: float = 8
     outlier: float = 8
     special: Sequence[float] = ()
-    """Such as -inf for masked tokens. A row never holds only these."""
+    """Such as -inf for masked tokens. A row never holds only these. One that is beyond the dtype
+    stands for its lowest or highest number."""
     through: Callable[[Tensor], Tensor] | None = None
     """Maps a matrix of such rows to valid ones, as `torch.abs` does for positive numbers."""
     dtype: torch.dtype | None = None
@@ -181,7 +182,10 @@ class Floats(TensorArgument):
         found.clamp_(limits.min / 2, limits.max / 2)
         if chosen.get("special", "none") != "none":
             places = values.special_places(rows, columns, chosen["special"], context)
-            found.masked_fill_(places, float(chosen["special value"]))
+            special = float(chosen["special value"])
+            if math.isfinite(special):
+                special = min(max(special, limits.min), limits.max)
+            found.masked_fill_(places, special)
         return (self.through(found) if self.through else found).to(dtype)
 
 

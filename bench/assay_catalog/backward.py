@@ -15,8 +15,8 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from .record import Function
 from .strides import laid_out
 
-UPSTREAMS = ("random", "of a sum", "of a mean", "masked", "strided", "scaled")
-CALLS = ("once", "twice", "after another call")
+UPSTREAMS = ("random", "of a sum", "of a mean", "masked", "clipped", "strided", "scaled", "tiny")
+CALLS = ("once", "twice", "after another call", "after an update in place")
 
 
 @functools.cache
@@ -27,20 +27,26 @@ def _pool() -> Tensor:
     return torch.tensor(numbers, dtype=torch.float32)
 
 
-def _upstream(kind: str, salt: int, shape: torch.Size, dtype: torch.dtype, device: Any) -> Tensor:
+def _upstream(
+    kind: str, scale: float, salt: int, shape: torch.Size, dtype: torch.dtype, device: Any
+) -> Tensor:
     """It follows from the result's shape, so that a failing input can be shrunk without it."""
     count = math.prod(shape)
     if kind in ("of a sum", "of a mean"):
-        value = 1 if kind == "of a sum" else 1 / max(1, count)
+        value = scale if kind == "of a sum" else scale / max(1, count)
         return torch.full((), value, dtype=dtype, device=device).expand(shape)
-    pool = _pool().roll(1009 * salt).to(device, dtype)
+    pool = (_pool().roll(1009 * salt) * scale).to(device, dtype)
     seeds = pool.repeat(count // len(pool) + 1)[:count].view(shape)
     if kind == "masked" and shape:
         seeds[1::3] = 0
         seeds[..., : shape[-1] // 3] = 0
     if kind == "strided":
         return laid_out(seeds, "transposed" if len(shape) > 1 else "every other")
-    return seeds * 64 if kind == "scaled" else seeds
+    if kind == "clipped":  # Unlike a mask's, its zeros differ from one result to the next.
+        return seeds.relu_()
+    # A mean over a hundred million tokens. Float16 is trained with a scaled loss.
+    tiny = 2**-8 if dtype == torch.float16 else 2**-27
+    return seeds.mul_({"scaled": 64, "tiny": tiny}.get(kind, 1))
 
 
 _kept_upstream = functools.lru_cache(maxsize=4)(_upstream)
@@ -60,6 +66,8 @@ class Backward:
     calls: str = CALLS[0]
     timed: bool = False
     """Only the two passes are made."""
+    scale: float = 1
+    """Of every upstream."""
 
     def upstreams(self, results: Any) -> list[Tensor | None]:
         """For tensors, or for their exact versions."""
@@ -68,12 +76,14 @@ class Backward:
             like = getattr(result, "value", result)
             salt = index + (7 * dist.get_rank() if index in self.split else 0)
             make = _kept_upstream if self.timed else _upstream
-            return make(self.upstream, salt, like.shape, result.dtype, like.device)
+            return make(self.upstream, self.scale, salt, like.shape, result.dtype, like.device)
 
         leaves = enumerate(tree_leaves(results))
         return [of(index, result) if index in self.results else None for index, result in leaves]
 
     def drive(self, utility: Function, /, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        if self.calls == "after an update in place":
+            utility = functools.partial(_after_an_update, utility)
         found = {} if self.timed else {"without gradients": utility(*args, **kwargs)}
         given: dict[Any, Any] = dict(enumerate(args)) | kwargs
         leaves = [given[place].detach().requires_grad_() for place in self.places.values()]
@@ -100,6 +110,23 @@ class Backward:
         if self.timed:
             return found
         return {"without gradients": value, **found, "upstream unchanged": True}
+
+
+def _after_an_update(utility: Function, /, *args: Any, **kwargs: Any) -> Any:
+    """The same tensors held other values in the call before, as weights do in training."""
+    leaves = tree_leaves((args, kwargs))
+    tensors = [t.data for t in leaves if isinstance(t, Tensor) and 0 not in t.stride()]
+
+    def flip() -> None:
+        for tensor in tensors:
+            tensor.copy_(tensor.flip(list(range(tensor.dim()))))
+
+    flip()
+    try:
+        utility(*args, **kwargs)
+    finally:
+        flip()
+    return utility(*args, **kwargs)
 
 
 def _another(tensor: Tensor) -> Tensor:

@@ -42,6 +42,14 @@ def shard_of(tensor: Tensor, dim: int, rank: int, world: int) -> Tensor:
     return tensor.narrow(dim, start, min(each, size - start))
 
 
+def _has_extremes(chosen: Choices) -> bool:
+    return any(
+        chosen[aspect.removesuffix(" value")] != "none" and 1e30 < abs(float(choice)) < math.inf
+        for aspect, choice in chosen.items()
+        if aspect.endswith(" special value")
+    )
+
+
 @dataclass(frozen=True, kw_only=True)
 class Description:
     arguments: Mapping[str, Argument]
@@ -173,6 +181,8 @@ class Description:
                 str(chosen["the upstream"]),
                 str(chosen["the backward pass"]),
                 timed,
+                # So that an upstream times the dtype's lowest number is still in range.
+                2**-7 if _has_extremes(chosen) else 1,
             )
             fields |= {"drive": backward.drive, "exact": backward.exact}
         absent = tuple(f"{each} " for each in self.arguments if each not in present)

@@ -34,7 +34,8 @@ def _pairs(
 ) -> Iterator[Choices]:
     space = description.space
     for choices in every_pair({"": space.stretches(), **aspects}, draw):
-        sizes = space.stretched(str(choices.pop("")), budget / 24, draw)
+        stretch = str(choices.pop(""))
+        sizes = space.stretched(stretch, budget / (8 if stretch.startswith("many") else 24), draw)
         yield sized(sizes) | {name: choices[name] for name in aspects}
 
 

@@ -8,14 +8,20 @@ from torch import Tensor
 
 LAYOUTS = {
     "contiguous": ("contiguous", "misaligned"),
-    "rows": ("sliced", "padded rows", "last position cut"),
-    "strided": ("transposed", "every other", "expanded"),
+    "rows": ("sliced", "padded rows", "last position cut", "all cut", "sequence first"),
+    "strided": ("transposed", "channels last", "every other", "expanded"),
 }
 """By the least that a candidate must declare to get them. Each includes those before it."""
 
 
 def _dense(shape: Sequence[int]) -> list[int]:
     return [math.prod(max(1, n) for n in shape[dim + 1 :]) for dim in range(len(shape))]
+
+
+def _in_order(shape: Sequence[int], order: Sequence[int]) -> list[int]:
+    """Dense, with the dimensions in this order in memory."""
+    strides = _dense([shape[dim] for dim in order])
+    return [strides[order.index(dim)] for dim in range(len(shape))]
 
 
 def _placement(shape: Sequence[int], layout: str) -> tuple[list[int], int]:
@@ -29,6 +35,12 @@ def _placement(shape: Sequence[int], layout: str) -> tuple[list[int], int]:
             return _dense([*outer, last // 64 * 64 + 64]), 0
         case "last position cut" if outer:
             return _dense([*outer[:-1], outer[-1] + 1, last]), 0
+        case "all cut":
+            return _dense([*(n + 1 for n in outer), last]), 0
+        case "sequence first" if len(outer) > 1:
+            return _in_order(shape, [1, 0, *range(2, len(shape))]), 0
+        case "channels last" if len(outer) > 1:
+            return _in_order(shape, [0, *range(2, len(shape)), 1]), 0
         case "transposed":
             return _dense(shape[::-1])[::-1], 0
         case "every other":

@@ -9,7 +9,7 @@ VALUES = (
     *("normal", "small", "large", "offset up", "offset down", "uneven rows"),
     *("rising", "falling", "outliers", "ties", "flat rows"),
 )
-SPECIALS = ("none", "early", "late", "alone", "scattered", "all but one")
+SPECIALS = ("none", "early", "late", "inside", "alone", "scattered", "all but one")
 PADDINGS = (
     *("right", "left", "both sides", "inside", "scattered"),
     *("longest first", "shortest first", "none", "all"),
@@ -67,6 +67,9 @@ def special_places(rows: int, columns: int, pattern: str, context: Context) -> T
             return column < torch.where(row % 2 == 0, columns * 0.9 - 1, kept)
         case "late":
             return (column >= columns - 1 - columns // 100).expand(rows, -1) & (column > 0)
+        case "inside":
+            start = torch.where(row % 2 == 0, columns // 50, kept // 2)
+            return (column > start) & (column < columns - 1 - columns // 20)
         case "alone":
             return (row == rows - 1) & (column == kept) & (column > 0)
         case "scattered":

@@ -217,13 +217,19 @@ def _sequence_cases() -> Iterator[Case]:
 
 
 def _as_gradient(index: int, row: Tensor, ragged: bool) -> Tensor:
-    """In memory of its own, and about as the row is laid out. Some become matrices."""
-    values = row[index * 7919 % len(row) :] if ragged and index % 4 else row
+    """In memory of its own, and about as the row is laid out. Some get more dimensions."""
+    values = row[index * 7919 % len(row) :] if ragged and index % 2 else row
     if index % 2 == 0 and len(values) % 4 == 0:
-        values = values.unflatten(0, (4, -1))
+        values = values.unflatten(0, (2, 2, 1, -1) if index % 4 else (4, -1))
     if row.stride(0) == 1:
         return laid_out(values, "misaligned" if row.storage_offset() % 2 else "contiguous")
-    return laid_out(values, "transposed" if values.dim() == 2 else "every other")
+    return laid_out(values, {1: "every other", 2: "transposed", 4: "channels last"}[values.dim()])
+
+
+def _in_one_buffer(grads: list[Tensor]) -> list[Tensor]:
+    """As DDP's buckets hold them."""
+    parts = torch.cat([grad.flatten() for grad in grads]).split([grad.numel() for grad in grads])
+    return [part.view(grad.shape) for part, grad in zip(parts, grads, strict=True)]
 
 
 def _described_call(context: Context, made: dict[str, Any]) -> Call:
@@ -232,6 +238,7 @@ def _described_call(context: Context, made: dict[str, Any]) -> Call:
     grads: list[Any] = [
         _as_gradient(i, row, kind != "alike") for i, row in enumerate(made["grads"])
     ]
+    grads = _in_one_buffer(grads) if kind == "in one buffer" else grads
     for i in range(1, len(grads), 3):
         if kind == "some in float32" and grads[i].dtype.itemsize == 2:
             grads[i] = grads[i].float()
@@ -248,7 +255,9 @@ def _described_cases() -> Iterator[Case]:
     description = Description(
         arguments={
             "grads": Floats("tensors length", small=2**-16, large=300, outlier=1000, written=True),
-            "parameters": OneOf(["ragged", "alike", "some unused", "some in float32"]),
+            "parameters": OneOf(
+                ["ragged", "alike", "in one buffer", "some unused", "some in float32"]
+            ),
             "max_norm": OneOf([1.0, 0.1, 5, 1000.0, math.inf]),
         },
         sizes={"tensors": Size(1, 1100, real=(723,)), "length": Size(1, 1 << 20)},

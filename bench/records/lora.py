@@ -19,6 +19,7 @@ from assay_catalog.context import Context
 from assay_catalog.description import Description
 from assay_catalog.record import (
     FLOATS,
+    INVALID,
     Bound,
     Call,
     Case,
@@ -301,6 +302,8 @@ def _described_call(context: Context, made: dict[str, Any]) -> Call:
             if kind in ("Conv1D", "Embedding"):  # They hold the outputs last.
                 values = weight.T.contiguous() if weight.is_contiguous() else weight.T
         parameter.data = values.view(parameter.shape)
+    for layer in exact.layers(model).values():
+        layer.scale_layer(made["scale"])
     return Call(model).holding(partial(_values, model))
 
 
@@ -313,6 +316,7 @@ def _described_cases(drive: Function) -> list[Case]:
             "b": factor("outputs rank"),
             "layer": OneOf(list(_SIZED)),
             "alpha": Number(1, 256, usual=(16,)),
+            "scale": OneOf([1, 0.5, 0, -1]),
             "rslora": OneOf([False, True]),
             "adapters": OneOf([1, 2]),
             "widened": OneOf([True, False]),
@@ -423,9 +427,9 @@ def _behaviour(
     name: str, inputs: Callable[[Context], Call], drive: Function, right: object, fault: str = ""
 ) -> Case:
     divergence = Divergence(fault) if fault else None
-    return Case(
-        name, inputs, drive=drive, exact=returns(right), divergence=divergence, mutates=True
-    )
+    excuse = INVALID if drive is _refusal else None
+    fields: dict[str, Any] = {"drive": drive, "divergence": divergence, "excuse": excuse}
+    return Case(name, inputs, exact=returns(right), mutates=True, **fields)
 
 
 def _merge_cases() -> Iterator[Case]:

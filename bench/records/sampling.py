@@ -285,8 +285,11 @@ def _fault_cases() -> Iterator[Case]:
 
 
 def _softmax(logits: Tensor) -> Tensor:
-    """Without the probabilities that float32 arithmetic may flush to zero."""
-    return torch.threshold(logits.softmax(-1), 1e-30, 0)
+    """Without the probabilities that float32 arithmetic may flush to zero. Some rows have lost
+    mass, as to an earlier filter."""
+    probabilities = logits.softmax(-1)
+    probabilities[2::4] *= 0.75
+    return torch.threshold(probabilities, 1e-30, 0)
 
 
 def _exact_on_any(upstreams: Function, logits: Tensor, **keywords: Any) -> Any:
@@ -317,7 +320,7 @@ _DESCRIPTION = Description(
     arguments={
         "logits": replace(ordinary.LOGITS, offset=8, special=(-math.inf,), through=_softmax),
         "topp": Number(0.01, 0.999, usual=(0.95, 0.99, 1.0), optional=True),
-        "filter_value": OneOf([0.0, 2**-40], optional=True),
+        "filter_value": OneOf([0.0, 2**-40, 2**-14], optional=True),
         "min_topk": OneOf([1, 2, 5, 50, 3000], optional=True),
     },
     sizes={"vocabulary": ordinary.VOCABULARY},

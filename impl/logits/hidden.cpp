@@ -50,8 +50,14 @@ class Projection {
       const int64_t count = std::min(step, vocabulary - first);
       Tensor part = buffer.narrow(0, 0, rows * count).view({rows, count});
       const Tensor columns = weight_.narrow(0, first, count).t();
-      bias_.defined() ? at::addmm_out(part, bias_.narrow(0, first, count), hidden_, columns)
-                      : at::mm_out(part, hidden_, columns);
+      if (!bias_.defined()) {
+        at::mm_out(part, hidden_, columns);
+      } else if (part.is_cpu() && part.element_size() > 2) {
+        // BLAS would add each block of the width to the bias, and round at its size every time.
+        at::mm_out(part, hidden_, columns).add_(bias_.narrow(0, first, count));
+      } else {
+        at::addmm_out(part, bias_.narrow(0, first, count), hidden_, columns);
+      }
       body(part, first);
     }
   }

@@ -115,6 +115,8 @@ def hidden_gradients(
         value, size, lost = (
             each.view(like.shape) for each in (value, size, lost.nan_to_num_(0, 0))
         )
+        if like.dtype == torch.float64:  # Then this version's own running sums err as much.
+            return Exact(value, like.dtype, size * (1 + lost), accumulator, growth)
         return Exact(value, like.dtype, size, accumulator, growth + lost)
 
     return list(map(exact, inputs, values, terms, largest, (len(weight), len(rows), len(rows))))

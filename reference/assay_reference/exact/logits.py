@@ -121,7 +121,9 @@ def token_stats_gradient(
         logp = rows.logp.where(p != 0, 0.0)
         value[at] = a[at] * (hit - p) - b[at] * p * (logp + rows.entropy)
         weight = a[at].abs() + b[at].abs() * (1 + logp.abs() + rows.entropy)
-        terms[at] = a[at].abs() * hit + weight * (p * rows.size + _SMALLEST_PROBABILITY)
+        # A probability may underflow, and so may its product with a small upstream.
+        underflow = weight.maximum(weight.sign()) * _SMALLEST_PROBABILITY
+        terms[at] = a[at].abs() * hit + weight * p * rows.size + underflow
 
     def padded(rows: Tensor) -> Tensor:
         rows = rows.reshape(*labels.shape, logits.shape[-1])
