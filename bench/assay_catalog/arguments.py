@@ -17,7 +17,10 @@ ROWS = "rows"
 """The name of the size that `...` stands for."""
 ABSENT = "absent"
 
-_MASKS = ("bool", "int64", "uint8", "int32", "float32", "values' dtype", "counts", "weights")
+_MASKS = (
+    *("bool", "int64", "uint8", "int32", "float32", "values' dtype"),
+    *("counts", "weights", "weights that sum to under 1"),
+)
 
 
 @dataclass(frozen=True)
@@ -237,6 +240,8 @@ class Mask(TensorArgument):
                 return counted * (context.integers(counted.shape, 3) + 1)
             case "weights":
                 return counted * (2 * context.uniform(counted.shape))
+            case "weights that sum to under 1":
+                return counted * context.uniform(counted.shape) / counted.numel()
             case "values' dtype":
                 return counted.to(scene.dtype)
         return counted.to(getattr(torch, chosen["kind"]))

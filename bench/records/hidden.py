@@ -1,5 +1,6 @@
 """The record for log-probs and entropy from hidden states."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
@@ -113,7 +114,7 @@ _DESCRIPTION = Description(
             "vocabulary width", std=2, large=3, offset=1, through=lambda w: w / w.shape[-1] ** 0.5
         ),
         "labels": ordinary.LABELS,
-        "bias": Floats("vocabulary", offset=100, optional=True),
+        "bias": Floats("vocabulary", offset=100, special=(-math.inf, -1e4), optional=True),
         **{name: ordinary.KEYWORDS[name] for name in ("temperature", "ignore_index", "dtype")},
     },
     sizes={"vocabulary": ordinary.VOCABULARY, "width": Size(1, 8192, real=(576, 896, 2880))},

@@ -285,18 +285,21 @@ _SIZED: dict[str, Callable[[int, int], nn.Module]] = {
 
 def _described_call(context: Context, made: dict[str, Any]) -> Call:
     weight, kind, rank = made["weight"], made["layer"], len(made["a"])
-    config = {"r": rank, "lora_alpha": made["alpha"], "use_rslora": made["rslora"]}
-    configs = [config, {"r": rank}][: made["adapters"]]
+    config = {"lora_alpha": made["alpha"], "use_rslora": made["rslora"]}
+    shared = {"r": rank, "lora_bias": made["lora_bias"] and kind != "Embedding"}
+    configs = [config | shared, shared, shared | {"lora_alpha": 1}][: made["adapters"]]
     with torch.device("meta"):
         base = _named(fc=partial(_SIZED[kind], *weight.shape[::-1]))()
     model = _adapt(base.to(weight.dtype).to_empty(device=context.device), configs)
     for name, parameter in model.named_parameters():
-        if "lora_" in name:
+        if name.endswith("bias"):
+            wide = made["widened"] and "lora_" in name
+            dtype = accumulator_for(weight.dtype) if wide else weight.dtype
+            values = context.normal(parameter.shape, dtype)
+        elif "lora_" in name:
             values = made["a" if "_A." in name else "b"]
             values = values.roll(1, 0) if "adapter1" in name else values
             values = values.to(accumulator_for(weight.dtype)) if made["widened"] else values
-        elif "bias" in name:
-            values = context.normal(parameter.shape, weight.dtype)
         else:
             values = weight
             if kind in ("Conv1D", "Embedding"):  # They hold the outputs last.
@@ -318,7 +321,8 @@ def _described_cases(drive: Function) -> list[Case]:
             "alpha": Number(1, 256, usual=(16,)),
             "scale": OneOf([1, 0.5, 0, -1]),
             "rslora": OneOf([False, True]),
-            "adapters": OneOf([1, 2]),
+            "adapters": OneOf([1, 2, 3]),
+            "lora_bias": OneOf([False, True]),
             "widened": OneOf([True, False]),
         },
         sizes={"rank": Size(1, 256), "outputs": Size(real=(11_008,)), "inputs": Size(real=(576,))},

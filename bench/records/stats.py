@@ -243,7 +243,25 @@ def _described(arguments: dict[str, Any], call: Function, **case: Any) -> Iterat
 
 
 def _masked() -> dict[str, Any]:
-    return {"xs": _VALUES, "mask": Mask("... length", weights=True, optional=True)}
+    return {
+        "xs": _VALUES,
+        "mask": Mask("... length", weights=True, optional=True),
+        "mask_of": OneOf(["each value", "each column", "each row"]),
+        "padding": OneOf([None, 0, -1e9, math.inf, math.nan]),
+    }
+
+
+def _with_padding(
+    xs: Tensor, mask_of: str, padding: float | None, mask: Tensor | None = None
+) -> tuple[Tensor, Tensor | None]:
+    """The mask is cut so that it must be broadcast, and `padding` is put under its zeros."""
+    if mask is None or not mask.numel():
+        return xs, mask
+    if mask_of != "each value":
+        mask = mask[(-1,) * (mask.dim() - 1)] if mask_of == "each column" else mask[..., -1:]
+    if padding is not None and 0 not in xs.stride():
+        xs.masked_fill_(mask == 0, max(padding, torch.finfo(xs.dtype).min))
+    return xs, mask
 
 
 def _widened(utility: Function, accelerator: Any, xs: Tensor, mask: Tensor | None) -> Any:
@@ -283,7 +301,7 @@ def _statistics_cases() -> Iterator[Case]:
     yield from _sequence_cases(make, exact.get_global_statistics, 1)
     yield from _described(
         _masked(),
-        lambda xs, mask=None: Call(_accelerator(), xs, mask),
+        lambda **made: Call(_accelerator(), *_with_padding(**made)),
         drive=_widened,
         replicated=_whole,
     )
@@ -341,8 +359,9 @@ def _whiten_cases() -> Iterator[Case]:
     def has_gradient(utility: Function, xs: Tensor, *args: Any) -> bool:
         return utility(xs.detach().requires_grad_(), *args).requires_grad
 
-    def described(xs: Tensor, shift_mean: bool, mask: Tensor | None = None) -> Call:
-        return Call(xs, mask, shift_mean, _accelerator() if dist.is_initialized() else None)
+    def described(shift_mean: bool, **made: Any) -> Call:
+        accelerator = _accelerator() if dist.is_initialized() else None
+        return Call(*_with_padding(**made), shift_mean, accelerator)
 
     def unmasked(context: Context) -> tuple[Tensor, None]:
         return context.normal([3, 41]), None

@@ -21,8 +21,11 @@ struct Operand {
   }
 };
 
+// A running sum's error grows with its length, so a longer one is made of runs of so many ranks.
+inline constexpr int64_t kRunOfRanks = 64;
+
 // weight = factor * weight + scale * (left @ right), element by element. Products are summed in
-// order of rank in Wide<T>, and the weight joins last, so that it is rounded once.
+// Wide<T>, and the weight joins last, so that it is rounded once.
 struct Problem {
   void* weight = nullptr;  // Each row is contiguous, and no two overlap.
   DType dtype = DType::kFloat32;

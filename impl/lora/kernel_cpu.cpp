@@ -181,26 +181,35 @@ class Merger {
     const Real *left = left_.get(), *right = right_.get() + column * depth_;
     const int64_t rank = rank_, depth = depth_;
     Vec first[kTileRows], second[kTileRows];
+    HWY_ALIGN Real sums[kTileRows][kWidth];
+    for (int64_t start = 0;; start += kRunOfRanks) {
+      const int64_t end = std::min(start + kRunOfRanks, rank);
 #pragma GCC unroll 6
-    for (int64_t i = 0; i < kTileRows; ++i) first[i] = second[i] = hn::Zero(d);
+      for (int64_t i = 0; i < kTileRows; ++i) first[i] = second[i] = hn::Zero(d);
 #pragma GCC unroll 2
-    for (int64_t k = 0; k < rank; ++k, right += kWidth) {
-      const Vec a = hn::Load(d, right), b = hn::Load(d, right + kLanes);
+      for (int64_t k = start; k < end; ++k, right += kWidth) {
+        const Vec a = hn::Load(d, right), b = hn::Load(d, right + kLanes);
 #pragma GCC unroll 6
-      for (int64_t i = 0; i < kTileRows; ++i) {
-        const Vec value = hn::Set(d, left[i * depth + k]);
-        first[i] = hn::MulAdd(value, a, first[i]);
-        second[i] = hn::MulAdd(value, b, second[i]);
+        for (int64_t i = 0; i < kTileRows; ++i) {
+          const Vec value = hn::Set(d, left[i * depth + k]);
+          first[i] = hn::MulAdd(value, a, first[i]);
+          second[i] = hn::MulAdd(value, b, second[i]);
+        }
       }
-    }
-    if constexpr (kMode == Mode::kUndoes) {
-      HWY_ALIGN Real sums[kTileRows][kWidth];
+      if (start > 0) {
+#pragma GCC unroll 6
+        for (int64_t i = 0; i < kTileRows; ++i) {
+          first[i] = hn::Add(first[i], hn::Load(d, sums[i]));
+          second[i] = hn::Add(second[i], hn::Load(d, sums[i] + kLanes));
+        }
+      }
+      if (end == rank && kMode != Mode::kUndoes) break;
 #pragma GCC unroll 6
       for (int64_t i = 0; i < kTileRows; ++i) {
         hn::Store(first[i], d, sums[i]);
         hn::Store(second[i], d, sums[i] + kLanes);
       }
-      return add_and_undo(sums[0], weight, stride, column, ahead);
+      if (end == rank) return add_and_undo(sums[0], weight, stride, column, ahead);
     }
     const Vec scale = hn::Set(d, scale_);
 #pragma GCC unroll 6

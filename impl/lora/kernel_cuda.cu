@@ -195,7 +195,18 @@ __device__ __forceinline__ void for_each_tile(const Problem& problem, Finish fin
       const int ranks = static_cast<int>(std::min(int64_t{kRanks}, problem.rank - rank));
       stage.fill(problem, top, edge, rank, ranks);
       __syncthreads();
-      stage.accumulate(ranks, sums);
+      if constexpr (sizeof(T) == 2) {
+        stage.accumulate(ranks, sums);
+      } else {
+        // The error of one long running sum would show in a weight that is as wide as the sum.
+        Wide<T> run[kThreadRows][Stage<T>::kSize] = {};
+        stage.accumulate(ranks, run);
+#pragma unroll
+        for (int i = 0; i < kThreadRows; ++i) {
+#pragma unroll
+          for (int j = 0; j < Stage<T>::kSize; ++j) sums[i][j] += run[i][j];
+        }
+      }
       __syncthreads();
     }
     finish(row, column, rows, count, weights, sums);

@@ -26,11 +26,14 @@ void merge_aten(const Oriented& whole, double scale) {
   const at::NoTF32Guard full_precision;
   const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
   const at::ScalarType wide = accumulator(whole.weight);
-  const Tensor right = whole.right.to(wide);
+  const std::vector<Tensor> rights = whole.right.to(wide).split(lora::kRunOfRanks);
   whole.for_each_part([&](const Oriented& part, int64_t) {
     Tensor sum = part.weight.to(wide);
     if (part.factor.defined()) sum.mul_(part.factor);
-    part.weight.copy_(sum.add_(part.left.to(wide).mm(right), scale));
+    const std::vector<Tensor> lefts = part.left.to(wide).split(lora::kRunOfRanks, 1);
+    Tensor product = lefts[0].mm(rights[0]);
+    for (size_t run = 1; run < lefts.size(); ++run) product += lefts[run].mm(rights[run]);
+    part.weight.copy_(sum.add_(product, scale));
   });
 }
 

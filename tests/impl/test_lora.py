@@ -47,6 +47,16 @@ def test_operator_updates_a_view_and_nothing_else(view, dtype, version, device):
     assert_close(whole.double(), right, rtol=torch.finfo(dtype).eps / 2, atol=slack)
 
 
+def test_the_error_does_not_grow_with_the_rank(version, device):
+    draws = torch.Generator().manual_seed(0)
+    b, a = (
+        torch.rand(shape, generator=draws).add(4).to(device) for shape in [(200, 1500), (1500, 200)]
+    )
+    weight = b.new_zeros(200, 200)
+    merge_(weight, b, a, 1.0)
+    assert_close(weight.double(), b.double() @ a.double(), atol=0, rtol=5 * 2**-23)
+
+
 def test_operator_is_registered_properly():
     arguments = torch.randn(4, 6), torch.randn(4, 2), torch.randn(2, 6), 0.5, torch.randn(4)
     torch.library.opcheck(merge_.default, arguments, test_utils=("test_schema", "test_faketensor"))

@@ -34,11 +34,8 @@ def _projected(
             40
         ).expm1_() / 2
         terms = (rows[at].abs() @ matrix.abs().T + abs(shift)) / temperature
-        yield (
-            at,
-            logits,
-            terms + rounding / (_TERMS * torch.finfo(accumulator_for(hidden.dtype)).eps),
-        )
+        terms += rounding / (_TERMS * torch.finfo(accumulator_for(hidden.dtype)).eps)
+        yield at, logits, terms.masked_fill_(logits.isneginf(), 0)
 
 
 def token_stats_from_hidden(

@@ -87,7 +87,7 @@ def token_stats(
         entropy[rows.at] = rows.entropy
         entropy_terms[rows.at] = (rows.p * rows.size).sum(-1, keepdim=True)
         if blur is not None:
-            slopes = rows.p * (rows.logp + rows.entropy).abs()
+            slopes = rows.p * (rows.logp + rows.entropy).abs().nan_to_num_(posinf=0)
             entropy_terms[rows.at] += (slopes * blur[rows.at]).sum(-1, keepdim=True)
 
     def shaped(*columns: Tensor) -> Exact:

@@ -1,6 +1,7 @@
 """LoRA merging. A merged layer must compute what its unmerged forward pass does."""
 
 from collections.abc import Sequence
+from functools import reduce
 from typing import Any
 
 import torch
@@ -45,7 +46,9 @@ def _product(layer: Any, name: str) -> tuple[Tensor, Tensor]:
     else:
         b, a = layer.lora_B[name].weight, layer.lora_A[name].weight
     b, a = _wide(b).flatten(1) * layer.scaling[name], _wide(a).flatten(1)
-    return b @ a, b.abs() @ a.abs()
+    # In short runs, since a float64 weight is as wide as this sum.
+    runs = map(torch.mm, b.split(32, 1), a.split(32))
+    return reduce(torch.add, runs), b.abs() @ a.abs()
 
 
 def _magnitude(layer: Any, name: str) -> Tensor:
