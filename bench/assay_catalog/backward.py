@@ -4,7 +4,7 @@ import functools
 import math
 import random
 from collections.abc import Container, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -68,6 +68,8 @@ class Backward:
     """Only the two passes are made."""
     scale: float = 1
     """Of every upstream."""
+    others: Mapping[int | str, Any] = field(default_factory=dict)
+    """By position or keyword: plain arguments for another call."""
 
     def upstreams(self, results: Any) -> list[Tensor | None]:
         """For tensors, or for their exact versions."""
@@ -94,7 +96,7 @@ class Backward:
 
         value = found["value"] = call(given)
         if self.calls == "after another call":
-            call(tree_map_only(Tensor, _another, given))
+            call(tree_map_only(Tensor, _another, given) | self.others)
         outputs, seeds = _chosen(tree_leaves(value), self.upstreams(value))
         for again in [True] * (self.calls == "twice") + [False]:
             gradients = torch.autograd.grad(outputs, leaves, seeds, again, materialize_grads=True)

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .arguments import ABSENT, ROWS, Argument, Floats, Scene, TensorArgument
+from .arguments import ABSENT, ROWS, Argument, Floats, Number, Scene, TensorArgument
 from .backward import CALLS, UPSTREAMS, Backward
 from .context import Context
 from .covering import Aspects, Choice, Choices
@@ -173,8 +173,9 @@ class Description:
         wanted = [each for each in self.differentiable if each in present]
         if "the upstream" in choices and wanted:
             wanted = [chosen["the gradient of"]] if chosen["the gradient of"] in wanted else wanted
+            places = {n: positional.index(n) if n in positional else n for n in present}
             backward = Backward(
-                {each: positional.index(each) if each in positional else each for each in wanted},
+                {each: places[each] for each in wanted},
                 self.results if chosen["the result used"] == "all" else [chosen["the result used"]],
                 self.differentiate,
                 [place for place in self.shards if isinstance(place, int)],
@@ -183,6 +184,11 @@ class Description:
                 timed,
                 # So that an upstream times the dtype's lowest number is still in range.
                 2**-7 if _has_extremes(chosen) else 1,
+                {
+                    places[each]: number.high if chosen[each] == number.low else number.low
+                    for each, number in self.arguments.items()
+                    if each in present and isinstance(number, Number)
+                },
             )
             fields |= {"drive": backward.drive, "exact": backward.exact}
         absent = tuple(f"{each} " for each in self.arguments if each not in present)

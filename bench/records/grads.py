@@ -214,6 +214,15 @@ def _sequence_cases() -> Iterator[Case]:
 
     for case in sequences.cases(norm_at, exact.norm_alone, lambda model, _: model[0].grad, 100):
         yield replace(case, worlds=ANY_WORLD)
+    yield Case(
+        "unfrozen since the last call",
+        lambda c: _call(_model([c.normal([9], shared=True) for _ in range(4)]), 1.0),
+        F32,
+        drive=_after_a_call_with_fewer,
+        mutates=True,
+        golden=False,
+        worlds=ANY_WORLD,
+    )
 
 
 def _as_gradient(index: int, row: Tensor, ragged: bool) -> Tensor:
@@ -230,6 +239,17 @@ def _in_one_buffer(grads: list[Tensor]) -> list[Tensor]:
     """As DDP's buckets hold them."""
     parts = torch.cat([grad.flatten() for grad in grads]).split([grad.numel() for grad in grads])
     return [part.view(grad.shape) for part, grad in zip(parts, grads, strict=True)]
+
+
+def _after_a_call_with_fewer(clip: Function, model: nn.Module, max_norm: float) -> Any:
+    """As when layers are unfrozen during training."""
+    later = [(each, each.grad) for each in list(model.parameters())[1::2]]
+    for parameter, _ in later:
+        parameter.requires_grad_(False).grad = None
+    clip(model, math.inf)
+    for parameter, grad in later:
+        parameter.requires_grad_().grad = grad
+    return _clip(clip, model, max_norm)
 
 
 def _described_call(context: Context, made: dict[str, Any]) -> Call:

@@ -436,11 +436,13 @@ def _moments_cases() -> Iterator[Case]:
             context.normal([size], std=2, mean=step).to(dtype) for step, size in enumerate(sizes)
         ]
 
-    def in_batches(xs: Tensor, updates: int) -> Call:
+    def in_batches(xs: Tensor, updates: int, last_batch: str) -> Call:
         """The later ones are longer. Few values leave the first ones empty."""
         dim = 0 if len(xs) >= updates else -1
         ends = [xs.shape[dim] * step**2 // updates**2 for step in range(1, updates)]
-        return Call(_accelerator(), list(xs.tensor_split(ends, dim)))
+        *batches, last = xs.tensor_split(ends, dim)
+        last = last if last_batch == "as drawn" else torch.full_like(last, 2.5)
+        return Call(_accelerator(), [*batches, last])
 
     def one_sample(context: Context) -> list[Tensor]:
         return [torch.full([int(context.rank == 0)], 5.0, device=context.device)]
@@ -458,7 +460,11 @@ def _moments_cases() -> Iterator[Case]:
         ]
     )
     yield from _described(
-        {"xs": _VALUES, "updates": OneOf([3, 1, 2, 12])},
+        {
+            "xs": _VALUES,
+            "updates": OneOf([3, 1, 2, 12]),
+            "last_batch": OneOf(["as drawn", "equal"]),
+        },
         in_batches,
         **_STREAM,
     )

@@ -1,7 +1,7 @@
 """Means and variances by their definitions, on every rank's values gathered in float64."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -117,11 +117,17 @@ def running_moments(
     if not any(sample.numel() for sample in samples):
         return {"returned": returned, "mean": mean, "var": var, "std": 1, "count": count}
     dtype = accumulator_for(batches[-1].dtype) if accelerator.use_distributed else F32
+
+    def kept(state: Exact) -> Exact:
+        """Others may carry on from the attribute as it is rounded, even for float64 batches."""
+        narrower = plain_share(state.dtype) / plain_share(batches[-1].dtype)
+        return replace(state, growth=state.growth * narrower)
+
     return {
         "returned": returned,
-        "mean": Exact(found.mean, dtype, found.size, F64),
-        "var": found.exact_variance(dtype),
-        "std": found.sample_std(F32) if found.count > 1 else 1,
+        "mean": kept(Exact(found.mean, dtype, found.size, F64)),
+        "var": kept(found.exact_variance(dtype)),
+        "std": kept(found.sample_std(F32)) if found.count > 1 else 1,
         "count": found.count.item(),
     }
 
