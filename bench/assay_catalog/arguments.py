@@ -18,7 +18,7 @@ ROWS = "rows"
 ABSENT = "absent"
 
 _MASKS = (
-    *("bool", "int64", "uint8", "int32", "float32", "values' dtype"),
+    *("bool", "int64", "uint8", "int32", "float32", "float16", "values' dtype"),
     *("counts", "weights", "weights that sum to under 1"),
 )
 
@@ -149,7 +149,7 @@ class Floats(TensorArgument):
     mean: float = 0
     std: float = 1
     small: float = 2**-8
-    large: float = 16
+    large: float = 32
     offset: float = 8
     outlier: float = 8
     special: Sequence[float] = ()

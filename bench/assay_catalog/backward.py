@@ -102,7 +102,7 @@ class Backward:
             gradients = torch.autograd.grad(outputs, leaves, seeds, again, materialize_grads=True)
         found["gradient"] = dict(zip(self.places, gradients, strict=True))
         if not self.timed:
-            fresh = [seed for seed in self.upstreams(value) if seed is not None]
+            _, fresh = _chosen(tree_leaves(value), self.upstreams(value))
             found["upstream unchanged"] = all(map(torch.equal, seeds, fresh))
         return found
 
@@ -139,5 +139,7 @@ def _another(tensor: Tensor) -> Tensor:
 def _chosen(
     results: Sequence[Any], seeds: Sequence[Tensor | None]
 ) -> tuple[list[Any], list[Tensor]]:
-    outputs = [result for result, seed in zip(results, seeds, strict=True) if seed is not None]
-    return outputs, [seed for seed in seeds if seed is not None]
+    """A result need not depend on the arguments that have a gradient in this call."""
+    pairs = zip(results, seeds, strict=True)
+    used = [(result, seed) for result, seed in pairs if seed is not None and result.requires_grad]
+    return [result for result, _ in used], [seed for _, seed in used]

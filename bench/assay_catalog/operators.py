@@ -14,7 +14,7 @@ from .arguments import ROWS, Argument, Labels, TensorArgument
 from .description import DTYPES, Description
 from .operator_workloads import Workloads
 from .oracle import Oracle
-from .record import ANY_WORLD, DEVICES, Bound, Case, Function, Record, Shape, Tolerance
+from .record import ANY_WORLD, DEVICES, TWO_OR_MORE, Bound, Case, Function, Record, Shape, Tolerance
 from .sizes import Size, Sizes
 from .trial import Result, results_of
 
@@ -52,6 +52,8 @@ def operator(
         raise TypeError(f"bound= takes a Bound, but got {bound!r}")
     description = _describe(reference, arguments, sizes or {}, dtypes)
     results = results_of(reference, description)
+    if inspect.isfunction(kernel):
+        _require_parameters(kernel, description)
     fields: dict[str, Any] = {"devices": devices}
     if sharded is not None:
         if kernel is None:
@@ -67,12 +69,14 @@ def operator(
         cost=partial(_cost, description, results),
         case=fields | {"original": sharded is None},
     )
+    # One rank proves nothing of the shards, so there these are skipped, and not passed.
+    several = fields | ({} if sharded is None else {"worlds": TWO_OR_MORE})
     workloads = Workloads(description, results, _timed(timed, description), floor)
     return Record(
         utility=name,
         family=family,
         summary=(inspect.getdoc(reference) or "").partition("\n")[0],
-        cases=[*_plain_cases(description), *series.cases(description, share=1, **fields)],
+        cases=[*_plain_cases(description), *series.cases(description, share=1, **several)],
         exact=oracle.exact,
         bound=bound,
         tolerances={dtype: _tolerance(dtype) for dtype in DTYPES},
@@ -88,12 +92,23 @@ def _require_some(what: str, given: Any, known: Sequence[Any]) -> None:
         raise ValueError(f"{what}= takes a list of some of {list(known)}, but got {given!r}")
 
 
+def _require_parameters(kernel: Function, description: Description) -> None:
+    keywords = {name: None for name in description.arguments if name in description.keywords}
+    positional = [None] * (len(description.arguments) - len(keywords))
+    try:
+        inspect.signature(kernel).bind(*positional, **keywords)
+    except TypeError as error:
+        raise TypeError(f"the kernel must take the reference's arguments, but {error}") from None
+
+
 def _describe(
     reference: Function,
     arguments: Mapping[str, Argument],
     sizes: Mapping[str, Size],
     dtypes: Sequence[torch.dtype],
 ) -> Description:
+    if inspect.isbuiltin(reference):
+        raise TypeError(f"{reference.__name__} has no signature; call it from a function of yours")
     parameters = inspect.signature(reference).parameters
     if not isinstance(arguments, Mapping):
         raise TypeError(f"the description is a dict by parameter name, but got {arguments!r}")

@@ -61,6 +61,8 @@ class Oracle:
             if not is_float(found):
                 return self._part(place, found)
             value, terms = found.detach().double(), trace.terms(found.detach())
+            limits = torch.finfo(widest)
+            terms = terms + limits.smallest_normal / limits.eps  # A step may underflow.
             parts = self._part(place, value), self._part(place, terms)
             return Exact(parts[0], dtype, parts[1], accumulator_for(widest))
 

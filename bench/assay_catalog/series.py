@@ -90,7 +90,9 @@ class Series(Case):
     @property
     def has_free_sizes(self) -> bool:
         sizes = self.description.space.sizes.values()
-        return all(size.least <= 1 and size.multiple == 1 for size in sizes)
+        tensors = self.description.tensors.values()
+        is_fixed = any(each.isdigit() for tensor in tensors for each in tensor.dimensions)
+        return not is_fixed and all(size.least <= 1 and size.multiple == 1 for size in sizes)
 
 
 def cases(

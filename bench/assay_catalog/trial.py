@@ -67,7 +67,7 @@ def results_of(reference: Function, description: Description) -> list[Result]:
             given[name].requires_grad_(isinstance(argument, Floats) and argument.gradient)
         results = tree_leaves(reference(*call.args, **call.kwargs))
     except Exception as error:
-        error.add_note(f"The description gave it {_described(given)}.")
+        error.add_note(f"(the description gave it {_described(given)})")
         raise
     if not results or not all(isinstance(each, Tensor) for each in results):
         kinds = ", ".join(type(each).__name__ for each in results)

@@ -114,7 +114,9 @@ _DESCRIPTION = Description(
             "vocabulary width", std=2, large=3, offset=1, through=lambda w: w / w.shape[-1] ** 0.5
         ),
         "labels": ordinary.LABELS,
-        "bias": Floats("vocabulary", offset=100, special=(-math.inf, -1e4), optional=True),
+        "bias": Floats(
+            "vocabulary", large=16, offset=100, special=(-math.inf, -1e4), optional=True
+        ),
         **{name: ordinary.KEYWORDS[name] for name in ("temperature", "ignore_index", "dtype")},
     },
     sizes={"vocabulary": ordinary.VOCABULARY, "width": Size(1, 8192, real=(576, 896, 2880))},

@@ -138,6 +138,13 @@ def _merge(patches: Function, model: Any, group: Group = None, **options: Any) -
     return _take_state(model)
 
 
+def _merge_one_by_one(patches: Function, model: Any) -> Any:
+    for name in model.active_adapters:
+        with patches().merge(model) as entered:
+            entered.merge_adapter(adapter_names=[name])
+    return _take_state(model)
+
+
 def _merged(model: nn.Module, group: Group = None, **options: Any) -> Any:
     state = {}
     for name, layer in exact.layers(model).items():
@@ -314,7 +321,7 @@ def _described_cases(drive: Function) -> list[Case]:
     factor = partial(Floats, std=0.05, large=8, offset=4)
     description = Description(
         arguments={
-            "weight": Floats("outputs inputs", std=0.05, written=True),
+            "weight": Floats("outputs inputs", std=0.05, large=16, written=True),
             "a": factor("rank inputs"),
             "b": factor("outputs rank"),
             "layer": OneOf(list(_SIZED)),
@@ -448,6 +455,8 @@ def _merge_cases() -> Iterator[Case]:
     yield case("an empty group", _TWO, group=[])
     yield case("a group that names nothing", _TWO, group=["head.weight"])
     yield case("one adapter of two", _TWO, ({}, {}), adapter_names=["adapter1"])
+    in_turn = case("LoRA, then DoRA in another call", _TWO, ({}, DORA))
+    yield replace(in_turn, drive=_merge_one_by_one, golden=False, original=False)
     yield replace(
         case("a string of adapter names", _TWO, adapter_names="adapter0"), raises=TypeError
     )

@@ -12,12 +12,12 @@ from assay_catalog.record import Function
 
 VOCABULARY = Size(1, 262_208, real=(32_000, 50_257, 128_256, 151_936))
 _MASKS = (-math.inf, -1e4, torch.finfo(torch.float32).min)
-LOGITS = Floats("... vocabulary", std=2, offset=100, special=_MASKS)
+LOGITS = Floats("... vocabulary", std=2, large=16, offset=100, special=_MASKS)
 LABELS = Labels("...", "vocabulary", padding="ignore_index", dtypes=(torch.int64, torch.int32))
 KEYWORDS: dict[str, Argument] = {
     "chunk_size": OneOf([1, 2, 7, 1000], optional=True),
     "temperature": Number(0.1, 4, usual=(0.7, 1.0), optional=True),
-    "ignore_index": OneOf([-100, 0, -1], optional=True),
+    "ignore_index": OneOf([-100, 0, -1, 2], optional=True),
     "dtype": OneOf([torch.float32], optional=True),
 }
 

@@ -64,7 +64,9 @@ std::string failures_text(const Report& report) {
   for (const Check& check : report.checks) {
     if (check.status != Status::kFail) continue;
     const Row& row = check.row;
-    (row.is_candidate() ? of_candidates[{row.utility, row.contender}] : others).push_back(&check);
+    const bool is_users =
+        row.is_candidate() || (row.contender == "tuned" && report.fact("catalog").is_string());
+    (is_users ? of_candidates[{row.utility, row.contender}] : others).push_back(&check);
   }
   std::string text = notes(report);
   for (const auto& [candidate, failed] : of_candidates) text += of_one_candidate(failed);

@@ -68,12 +68,13 @@ Report in_each_process(Job job, ForkServer* forks) {
 void shrink_leading_failure(const Job& job, const std::string& contender, Report& report,
                             ForkServer* forks) {
   if (job.options.failures.empty() || !job.options.replay.empty()) return;
-  Check* leading = nullptr;
+  std::map<std::string, Check*> by_utility;
   for (Check& check : report.checks) {
     if (check.status != Status::kFail || check.row.contender != contender) continue;
+    Check*& leading = by_utility[check.row.utility];
     if (leading == nullptr || tells_more(check, *leading)) leading = &check;
   }
-  if (leading != nullptr) shrink(job, *leading, forks);
+  for (const auto& [utility, leading] : by_utility) shrink(job, *leading, forks);
 }
 
 Report run_candidate(Job job, const Candidate& candidate, ForkServer* forks) {

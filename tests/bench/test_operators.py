@@ -83,6 +83,27 @@ def test_goldens_beside_the_catalog_show_that_the_reference_has_changed(assay, t
     assert run.code == 1 and "golden" in check["reason"]
 
 
+def test_one_rank_does_not_pass_a_sharded_operator(assay):
+    run = assay("verify", "any_mean", "--device=cpu", "--case=drawn", catalog=KERNELS.stem)
+    assert (run.code, run.statuses()) == (3, {"skipped"})
+
+
+@pytest.fixture(scope="module")
+def common(assay):
+    return assay("verify", "--device=cpu", "--case=described pairs", catalog="common_operators")
+
+
+@pytest.mark.parametrize("name", ["softmax", "gelu", "layer_norm", "embedding", "add_and_scale"])
+def test_torchs_own_float32_kernels_pass(common, name):
+    assert common.statuses(utility=name, contender="tuned") == {"pass"}
+
+
+def test_each_wrong_operator_is_shrunk_within_its_shapes(common):
+    overflow, typo = common.checks(status="fail")
+    assert "is inf, expected" in overflow["reason"] and "shrunk to x" in overflow["shrunk"]
+    assert "common_operators.py:" in typo["reason"] and ", 64]" in typo["shrunk"]
+
+
 HEAD = "from assay_catalog import *\ndef double(x, factor=2): return x * factor\n"
 MISTAKES = {
     "RECORDS = [operator(double, {'y': Floats('n')})]": "has no parameter 'y'",
@@ -92,6 +113,7 @@ MISTAKES = {
     "RECORDS = [operator(double, {'x': Floats('n')}, sizes={'m': Size()})]": "for some of n",
     "RECORDS = [operator(double, {'x': Floats('n')}, timed=[(3, 4)])]": r"list of \(n\) tuples",
     "RECORDS = [operator(double, {'x': Floats('n')}, sharded={'x': 'n'})]": "needs kernel=",
+    "RECORDS = [operator(double, {'x': Floats('n')}, kernel=lambda: 0)]": "must take the ref",
     "RECORDS = [operator(lambda x: x.dubble(), {'x': Floats('n')}, name='f')]": "dubble",
     "RECORDS = [operator(double, {'x': Floats('n')}": "never closed",
 }

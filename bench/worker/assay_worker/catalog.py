@@ -47,7 +47,7 @@ def _module(name: str) -> ModuleType:
     ):
         raise InputError(
             f"the catalog {name} must set RECORDS to a list of what operator() returns, "
-            f"but it is {found!r:.200}"
+            f"but it is {'one, not in a list' if isinstance(found, Record) else repr(found):.200}"
         )
     if twice := [name for name, n in Counter(each.utility for each in found).items() if n > 1]:
         raise InputError(f"the catalog {name} has two records of {twice[0]}; pass name= to one")

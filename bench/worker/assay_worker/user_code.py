@@ -10,14 +10,14 @@ import traceback
 from collections.abc import Iterable
 from importlib.machinery import ModuleSpec
 from pathlib import Path
-from types import ModuleType
+from types import ModuleType, TracebackType
 
 from . import other_checkout
 
 _INSTALLED = tuple(sysconfig.get_path(name) + os.sep for name in ("stdlib", "purelib", "platlib"))
 _HARNESS = tuple(
     str(Path(__file__).parents[1] / name) + os.sep
-    for name in ("assay_worker", "assay_catalog", "assay_reference", "torch_assay")
+    for name in ("assay_worker", "assay_catalog", "assay_records", "assay_reference", "torch_assay")
 )
 
 
@@ -52,11 +52,15 @@ def load(name: str) -> ModuleType:
     return importlib.import_module(name)
 
 
+def last_line(trace: TracebackType | None) -> str:
+    """That of the user's own code, as a prefix for a message."""
+    own = [frame for frame in traceback.extract_tb(trace) if is_users(frame.filename)]
+    return f"{own[-1].filename}:{own[-1].lineno}: " if own else ""
+
+
 def explain(error: BaseException) -> str:
     """The exception, after the last line of the user's own that led to it."""
-    own = [frame for frame in traceback.extract_tb(error.__traceback__) if is_users(frame.filename)]
-    place = f"{own[-1].filename}:{own[-1].lineno}: " if own else ""
-    message = str(error)
+    place, message = last_line(error.__traceback__), str(error)
     if isinstance(error, SyntaxError):
         place, message = f"{error.filename}:{error.lineno}: ", error.msg
     return " ".join([f"{place}{type(error).__name__}: {message}", *getattr(error, "__notes__", [])])

@@ -161,7 +161,11 @@ Outcome run_poisoned(const Worker& worker, const Task& task, const Contender& co
     outcome.observation = observe(outcome.value);
     outcome.at_return = sample(outcome.observation);
   } catch (const py::error_already_set& error) {
-    outcome = raised(error.type(), text_of(error.value()));
+    // The original's message goes into its golden, so it gets no path.
+    const bool has_place = contender.row.is_judged() && error.trace();
+    const std::string place =
+        has_place ? text_of(import("assay_worker.user_code").attr("last_line")(error.trace())) : "";
+    outcome = raised(error.type(), place + text_of(error.value()));
   } catch (const c10::Error& error) {
     // A kernel's fault shows when its result is first read.
     outcome = raised(PyExc_RuntimeError, error.what_without_backtrace());

@@ -21,6 +21,7 @@ from . import PLAIN_TERMS, running_share
 
 F32, F64 = torch.float32, torch.float64
 
+_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 # What float32 may be off by, so that a step which it could cross shows at its whole height.
 _NUDGE = PLAIN_TERMS * torch.finfo(F32).eps
 # Their terms cancel, so they are taken by magnitude.
@@ -28,11 +29,15 @@ _PRODUCTS = {
     *("mm", "bmm", "mv", "dot", "addmm", "addmv", "addbmm", "baddbmm"),
     *("convolution", "convolution_backward"),
 }
+# So are these, which add their terms one by one.
+_RUNNING_SUMS = {"cumsum", "index_add", "index_put", "scatter_add", "embedding_dense_backward"}
 # They cancel inside, so they are followed step by step.
 _COMPOSITES = {
     *("_softmax", "_safe_softmax", "_log_softmax", "logsumexp", "native_layer_norm"),
     *("_softmax_backward_data", "_log_softmax_backward_data", "native_layer_norm_backward"),
-    *("_fused_rms_norm", "_fused_rms_norm_backward"),
+    *("_fused_rms_norm", "_fused_rms_norm_backward", "native_group_norm_backward"),
+    *("gelu", "gelu_backward", "silu_backward", "mish_backward", "softplus_backward"),
+    *("tanh_backward", "sigmoid_backward", "glu_backward"),
 }
 _SUMS = {"sum", "mean"}
 # One nudge tells all about these.
@@ -41,6 +46,14 @@ _SMOOTH = {*_PRODUCTS, *_SUMS, "add", "sub", "mul", "div", "neg", "pow", "exp", 
 
 def _is_wide(value: object) -> bool:
     return isinstance(value, Tensor) and value.dtype == F64 and value.layout == torch.strided
+
+
+def _is_long_sum(name: str, leaves: Sequence[Any]) -> bool:
+    """A sum over rows, unlike one along a row, is seldom made pairwise."""
+    if name == "sum" and leaves[0].dim():
+        dims = {leaf % leaves[0].dim() for leaf in leaves if type(leaf) is int}
+        return bool(dims) and leaves[0].dim() - 1 not in dims
+    return name in _PRODUCTS or name in _RUNNING_SUMS
 
 
 def _widened(value: Any) -> Any:
@@ -92,6 +105,10 @@ class Traced(InFloat64):
         if name in _COMPOSITES and func in decomposition_table:
             with self:
                 return decomposition_table[func](*args, **kwargs)
+        # Such as `contiguous`, which calls itself a view and may copy.
+        if func.is_view and func.has_kernel_for_dispatch_key(_COMPOSITE):
+            with self:
+                return func.decompose(*args, **kwargs)
         leaves, structure = tree_flatten((args, kwargs))
         keeps_values = func.is_view or torch.Tag.inplace_view in func.tags or name == "_unsafe_view"
         if keeps_values or name.startswith(("new_", "empty")) or name.endswith("_like"):
@@ -122,8 +139,8 @@ class Traced(InFloat64):
     ) -> list[Tensor]:
         name = func.overloadpacket.__name__.rstrip("_")
         terms = {i: self.terms(leaf) for i, leaf in enumerate(leaves) if results and _is_wide(leaf)}
-        base = results
-        if name in _PRODUCTS:
+        base, is_long_sum = results, _is_long_sum(name, leaves)
+        if is_long_sum:
             leaves = [leaf.abs() if _is_wide(leaf) else leaf for leaf in leaves]
             base = call(leaves)
         sizes = [torch.zeros_like(result) for result in results]
@@ -135,7 +152,7 @@ class Traced(InFloat64):
                 changes = list(map(torch.maximum, found, changes)) if changes else found
             for total, change in zip(sizes, changes, strict=True):
                 total.add_(change, alpha=1 / _NUDGE)
-        if name in _PRODUCTS and results:
+        if is_long_sum and results:
             lengths = call([torch.ones_like(leaf) if _is_wide(leaf) else leaf for leaf in leaves])
             for total, result, magnitude, n in zip(sizes, results, base, lengths, strict=True):
                 rounded = running_share(n.abs_()) * result.abs() + n.sqrt() / 2 * magnitude.abs()
