@@ -1,7 +1,7 @@
 """The record for the sharded gradient norm."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from operator import itemgetter
@@ -271,6 +271,10 @@ def _described_call(context: Context, made: dict[str, Any]) -> Call:
     return _call(_model(grads), made["max_norm"])
 
 
+def _cost(of_a_tensor: int, sizes: Mapping[str, int]) -> int:
+    return sizes["tensors"] * (sizes["length"] + of_a_tensor)
+
+
 def _described_cases() -> Iterator[Case]:
     description = Description(
         arguments={
@@ -283,12 +287,14 @@ def _described_cases() -> Iterator[Case]:
         sizes={"tensors": Size(1, 1100, real=(723,)), "length": Size(1, 1 << 20)},
         arrange=_described_call,
         case={"drive": _clip, "mutates": True, "replicated": itemgetter("norm")},
-        cost=lambda sizes: sizes["tensors"] * (sizes["length"] + 3000),
+        cost=partial(_cost, 3000),
     )
     # A candidate may need a process group, as the original does.
     yield from series.cases(description, share=1, worlds=ANY_WORLD)
     arguments = {**description.arguments, "sharded": OneOf(["rows", "mixed"])}
-    yield from series.cases(replace(description, arguments=arguments), ", sharded", worlds=MANY)
+    # A DTensor takes several times as long to make.
+    sharded = replace(description, arguments=arguments, cost=partial(_cost, 12_000))
+    yield from series.cases(sharded, ", sharded", worlds=MANY)
 
 
 def _line(context: Context) -> DeviceMesh:

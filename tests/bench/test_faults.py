@@ -20,6 +20,10 @@ class Fault(NamedTuple):
     case: str
     check: str
 
+    @property
+    def is_described(self):
+        return self.case.startswith(("described", "drawn"))
+
     def option(self, candidates):
         return candidates(self.utility, f"kernels/{self.file}", [self.name])[0]
 
@@ -50,21 +54,32 @@ def assert_caught(run, fault):
     assert not run.measurements(contender=contender)
 
 
-@pytest.fixture(scope="module")
-def field(assay, candidates):
+def enter(assay, candidates, command, faults, *options):
     return assay(
-        "run",
-        *{fault.utility for fault in ON_THE_CPU},
-        *{f"--case={fault.case}" for fault in ON_THE_CPU},
-        *(fault.option(candidates) for fault in ON_THE_CPU),
-        *candidates("entropy_from_logits", "kernels/right_logits.py", ["counts_repeated_values"]),
-        *("--device=cpu", "--ranks=2", "--rounds=3", "--max-failures=1", "--no-shrink"),
+        command,
+        *{fault.utility for fault in faults},
+        *{f"--case={fault.case}" for fault in faults},
+        *(fault.option(candidates) for fault in faults),
+        *("--device=cpu", "--ranks=2", "--max-failures=1", "--no-shrink", "--seed=1", *options),
     )
 
 
+@pytest.fixture(scope="module")
+def field(assay, candidates):
+    faults = [fault for fault in ON_THE_CPU if not fault.is_described]
+    right = candidates("entropy_from_logits", "kernels/right_logits.py", ["counts_repeated_values"])
+    return enter(assay, candidates, "run", faults, "--rounds=3", *right)
+
+
+@pytest.fixture(scope="module")
+def described(assay, candidates):
+    """Apart, since they would catch many of the others before the check that those are to test."""
+    return enter(assay, candidates, "verify", [each for each in ON_THE_CPU if each.is_described])
+
+
 @pytest.mark.parametrize("fault", ON_THE_CPU, ids=lambda fault: fault.name)
-def test_the_fault_is_caught(field, fault):
-    assert_caught(field, fault)
+def test_the_fault_is_caught(request, fault):
+    assert_caught(request.getfixturevalue("described" if fault.is_described else "field"), fault)
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")

@@ -17,10 +17,17 @@ DISTRIBUTED = [r.utility for r in RECORDS if any(case.worlds for case in r.cases
 SUMS = {"catalog": "rank_catalog"}
 
 
+def cases_on(ranks):
+    """The fixed described cases take minutes on few cores. Three ranks share least evenly."""
+    cases = (case for r in RECORDS for case in (*r.cases, *r.workloads("small", "cpu")))
+    names = {case.name for case in cases if case.worlds}
+    return [f"--case={name}" for name in names if ranks == 3 or not name.startswith("described")]
+
+
 @pytest.mark.parametrize("ranks", [1, 2, 3, 4])
 def test_the_whole_catalog_passes_beside_the_live_originals(assay, originals, ranks):
     # Utilities that never use a process group are the same at every world size.
-    names = [] if ranks == 1 else DISTRIBUTED
+    names = [] if ranks == 1 else [*DISTRIBUTED, *cases_on(ranks)]
     run = assay("verify", *names, f"--ranks={ranks}", "--device=cpu", f"--originals={originals}")
     assert run.code == 0
     assert run.checks(status="fail") == []

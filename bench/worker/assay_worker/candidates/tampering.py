@@ -21,6 +21,7 @@ def watch() -> None:
     names = [name for name in sys.modules if name.partition(".")[0] in _HARNESS or name in _OTHERS]
     for owner in (*map(sys.modules.get, names), torch.Tensor, torch.Event, torch.cuda.Event):
         found = {name: each for name, each in vars(owner).items() if callable(each)}
+        found.pop("Storage", None)  # It follows the default dtype, which is checked as a setting.
         if owner is torch.Tensor:  # It inherits most of them.
             found = dict.fromkeys(vars(torch._C.TensorBase).keys() - vars(owner).keys()) | found
         _watched.append((owner, list(found), list(found.values())))
