@@ -82,7 +82,7 @@ class Space:
         names = sorted(self.sizes, key=lambda name: -self.sizes[name].most)
         for first, second in itertools.combinations(names, 2):
             size = self.sizes[first]
-            steps = sorted({size.most, *size.real}, reverse=True)
+            steps = sorted(set(map(size.nearest, (size.most, *size.real))), reverse=True)
             while steps[-1] > 64:
                 steps.append(size.nearest(2 ** (steps[-1].bit_length() - 3) + 1))
                 if steps[-1] >= steps[-2]:
@@ -125,5 +125,5 @@ class Space:
         sizes = self.all_near(1)
         for name in sorted(self.sizes, key=lambda _: draw()):
             most = self._grown(sizes, [name], budget)[name]
-            sizes[name] = self._varied(name, int((2 * most) ** draw()) + 1, draw)
+            sizes[name] = self._varied(name, min(most, int((2 * most) ** draw()) + 1), draw)
         return sizes

@@ -61,6 +61,7 @@ def kept_by(
     mass, and otherwise what assay keeps. None if that is the same."""
     if not 0 < topp < 1 or logits.dim() == 0 or logits.numel() == 0:
         return None
+    filter_value = logits.new_tensor(filter_value).item()
     p, value, ours = (
         logits.double(),
         value.detach().double(),

@@ -304,8 +304,8 @@ def _with_any_right_cut(case: Case) -> Case:
     def leeway(result: Any, logits: Tensor, **keywords: Any) -> Any:
         assert case.exact is not None
         gradient = result["gradient"]["logits"]
-        # Which tokens of probability 0 were kept shows nowhere else, so any finite slope will do.
-        shows = (logits != 0) | bool(keywords.get("filter_value"))
+        # Whether a token that equals the filler was kept shows nowhere else, so any slope will do.
+        shows = logits != logits.new_tensor(keywords.get("filter_value", 0))
         kept = kept_by(result["value"], gradient, logits, **keywords)
         if kept is None and shows.all():
             return result

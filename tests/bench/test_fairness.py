@@ -13,7 +13,7 @@ def near(assay, candidates):
     options = candidates(
         "entropy_from_logits", "kernels/wrong_logits.py", [CANDIDATE.split(":")[2]]
     )
-    options += ["--shape=8x3000", "--case=8x3000", "--device=cpu", "--rounds=5", "--no-shrink"]
+    options += ["--shape=64x97", "--case=64x97", "--device=cpu", "--rounds=5", "--no-shrink"]
     return assay("run", "entropy_from_logits", *options)
 
 

@@ -10,7 +10,7 @@ def pids(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def pooled(assay, pids):
-    options = ["--device=cpu", "--processes=3", "--rounds=5"]
+    options = ["--device=cpu", "--processes=3", "--rounds=5", "--no-shrink"]
     return assay("run", *options, catalog="process_catalog", PID_FOLDER=pids)
 
 

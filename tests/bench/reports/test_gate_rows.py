@@ -174,6 +174,6 @@ def test_a_check_that_is_now_only_noted_is_not_missing(gate, make):
 
 
 def test_the_time_of_a_near_miss_is_no_baseline(gate, make):
-    old = make.timed({"whiten": 1.0})
+    old = make.timed(TIMES)
     old["measurements"][0]["near_miss"] = True
-    assert gate(make.timed({"whiten": 2.0}), old).code == 0
+    assert gate(make.timed(TIMES | {"whiten": 2.0}), old).code == 0
