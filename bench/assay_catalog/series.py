@@ -60,12 +60,12 @@ class Series(Case):
     wrap: Callable[[Case], Case]
     share: float
 
-    def parts(self, seed: int, support: Support | None) -> Iterator[Case]:
+    def parts(self, seed: int, support: Support | None, scale: float = 1) -> Iterator[Case]:
         """A candidate gets a series of what it supports, and not what is left of another."""
         description, on_ranks = self.description, self.worlds is not None
         aspects = description.aspects(support, on_ranks)
         if aspects[DTYPE]:
-            budget = description.elements * self.share
+            budget = description.elements * self.share * scale
             draw = Random(seed if self.plan is _drawn else 0).random
             yield from map(self.part, self.plan(description, aspects, budget, draw))
 

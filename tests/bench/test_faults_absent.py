@@ -2,6 +2,8 @@
 
 import pytest
 
+from assay_records import RECORDS
+
 RIGHT = [
     ("entropy_from_logits", "right_logits.py", "plain_float32"),
     ("entropy_from_logits", "right_logits.py", "float64_on_a_pool"),
@@ -23,7 +25,11 @@ FAIR_SKIPS = ("the candidate lacks", "only assay promises", "the case does not")
 def field(assay, candidates):
     options = [candidates(utility, f"kernels/{file}", [name])[0] for utility, file, name in RIGHT]
     utilities = {utility for utility, _, _ in RIGHT}
-    return assay("verify", *utilities, *options, "--device=cpu", "--ranks=2", "--no-shrink")
+    # The largest sizes would take most of the time, and are left to scripts/blind_trial.py.
+    names = {case.name for r in RECORDS if r.utility in utilities for case in r.cases}
+    options += [f"--case={name}" for name in names if not name.startswith("described sizes")]
+    options += ["--device=cpu", "--ranks=2", "--no-shrink", "--seed=1"]
+    return assay("verify", *utilities, *options)
 
 
 @pytest.mark.parametrize(("utility", "file", "name"), RIGHT)

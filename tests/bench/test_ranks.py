@@ -19,7 +19,8 @@ SUMS = {"catalog": "rank_catalog"}
 
 def cases_on(ranks):
     """The fixed described cases take minutes on few cores. Three ranks share least evenly."""
-    cases = (case for r in RECORDS for case in (*r.cases, *r.workloads("small", "cpu")))
+    records = [r for r in RECORDS if r.utility in DISTRIBUTED]
+    cases = (case for r in records for case in (*r.cases, *r.workloads("small", "cpu")))
     names = {case.name for case in cases if case.worlds}
     return [f"--case={name}" for name in names if ranks == 3 or not name.startswith("described")]
 

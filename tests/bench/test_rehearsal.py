@@ -40,7 +40,7 @@ def toys(assay):
 @pytest.fixture(scope="module")
 def planted(toys):
     names = [*PLANTED, *SOUND, *PEER_FAULTS, "timed", "local_rank"]
-    return toys("run", *names, "--rounds=2", "--ranks=2", "--share-gpu")
+    return toys("run", *names, "--rounds=2", "--ranks=2", "--share-gpu", "--no-shrink")
 
 
 @pytest.mark.parametrize("utility", PLANTED)

@@ -36,7 +36,9 @@ std::vector<event::Checked> check_series(const Worker& worker, const Task& task,
   std::vector<Entry> entries;
   entries.reserve(contenders.size());
   for (const Contender* contender : contenders) entries.push_back({contender});
-  for (const py::handle source : task.spec.parts(options.seed, task.support)) {
+  // An emulator is that much slower.
+  const double scale = contenders.empty() || contenders.front()->row.is_on_hardware() ? 1 : 0x1p-6;
+  for (const py::handle source : task.spec.parts(options.seed, task.support, scale)) {
     const Task one = with_case(task, py::reinterpret_borrow<py::object>(source), options.ranks);
     const event::Part part{text_of(source.attr("about")), text_of(source.attr("choices"))};
     worker.send(part);

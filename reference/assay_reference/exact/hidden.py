@@ -85,6 +85,8 @@ def hidden_gradients(
     magnitudes = weight.detach().abs().float()
     # The largest gradient of a logit, in each row and in each column.
     by_row, by_column = rows.new_zeros(len(rows), 1), rows.new_zeros(len(weight), 1)
+    # For float64 inputs this version is no wider than a kernel, so its sums are made in runs.
+    run = 512 if hidden.dtype == torch.float64 else 1 << 30
     growth, temperature = rows.new_ones(()), keywords.get("temperature", 1)
     for at, logits, blur in _projected(hidden, matrix, bias, temperature, on_a_grid):
         seeds = upstream.reshape(2, -1)[:, at]
@@ -100,8 +102,10 @@ def hidden_gradients(
             (values, found.value, rows[at], matrix),
             (terms, size, rows[at].abs().float(), magnitudes),
         ):
-            sums[0][at] = grad @ right
-            sums[1].addmm_(grad.T, left)
+            for part, columns in zip(grad.split(run, 1), right.split(run), strict=True):
+                sums[0][at] += part @ columns
+            for part, states in zip(grad.split(run), left.split(run), strict=True):
+                sums[1].addmm_(part.T, states)
             sums[2] += grad.sum(0)
     inputs = [hidden, weight] if bias is None else [hidden, weight, bias]
     widest = rows.abs().amax(0) if len(rows) else 0
