@@ -171,12 +171,13 @@ class Description:
 
         fields = dict(self.case)
         wanted = [each for each in self.differentiable if each in present]
-        if "the upstream" in choices and wanted:
+        if "the upstream" in choices and wanted and self.differentiate:
             wanted = [chosen["the gradient of"]] if chosen["the gradient of"] in wanted else wanted
+            used = chosen["the result used"]
             places = {n: positional.index(n) if n in positional else n for n in present}
             backward = Backward(
                 {each: places[each] for each in wanted},
-                self.results if chosen["the result used"] == "all" else [chosen["the result used"]],
+                self.results if used == "all" else [int(used)],
                 self.differentiate,
                 [place for place in self.shards if isinstance(place, int)],
                 str(chosen["the upstream"]),

@@ -76,7 +76,7 @@ class Workloads:
         found = []
         for title, (reads, writes) in list(moved.items())[: 1 + bool(description.differentiable)]:
             plain = description.plain(dtype, sizes, backward=title != name)
-            case = description.make(title, plain | choices, timed=True)
+            case = description.make(title, {**plain, **choices}, timed=True)
             fields: dict[str, Any] = vars(case) | {"golden": False, "choices": ""}
             found.append(Workload(**fields, reads=reads, writes=writes))
         return found

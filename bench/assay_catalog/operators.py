@@ -70,7 +70,7 @@ def operator(
         case=fields | {"original": sharded is None},
     )
     # One rank proves nothing of the shards, so there these are skipped, and not passed.
-    several = fields | ({} if sharded is None else {"worlds": TWO_OR_MORE})
+    several: dict[str, Any] = fields | ({} if sharded is None else {"worlds": TWO_OR_MORE})
     workloads = Workloads(description, results, _timed(timed, description), floor)
     return Record(
         utility=name,

@@ -84,7 +84,7 @@ class Oracle:
         }
 
     def _call(self, given: Mapping[str, Any]) -> Any:
-        bound = inspect.BoundArguments(self._signature, dict(given))  # type: ignore[arg-type]
+        bound = inspect.BoundArguments(self._signature, dict(given))
         return self._reference(*bound.args, **bound.kwargs)
 
     def _result_dtypes(self, given: Mapping[str, Any]) -> list[torch.dtype | None]:

@@ -255,17 +255,15 @@ def _after_a_call_with_fewer(clip: Function, model: nn.Module, max_norm: float) 
 def _described_call(context: Context, made: dict[str, Any]) -> Call:
     """Each row of the described matrix is a gradient."""
     kind = made["parameters"]
-    grads: list[Any] = [
-        _as_gradient(i, row, kind != "alike") for i, row in enumerate(made["grads"])
-    ]
-    grads = _in_one_buffer(grads) if kind == "in one buffer" else grads
+    apart = [_as_gradient(i, row, kind != "alike") for i, row in enumerate(made["grads"])]
+    grads: list[Any] = [*(_in_one_buffer(apart) if kind == "in one buffer" else apart)]
     for i in range(1, len(grads), 3):
         if kind == "some in float32" and grads[i].dtype.itemsize == 2:
             grads[i] = grads[i].float()
         grads[i] = None if kind == "some unused" else grads[i]
+    mixed = [Shard(0), None, Replicate(), Shard(-1)]
     for i, grad in enumerate(grads if "sharded" in made else ()):
-        placements = {"rows": [Shard(0)], "mixed": [Shard(0), None, Replicate(), Shard(-1)]}
-        placement = (some := placements.get(made["sharded"], [None]))[i % len(some)]
+        placement = mixed[i % len(mixed)] if made["sharded"] == "mixed" else Shard(0)
         if grad is not None and placement is not None:
             grads[i] = distribute_tensor(grad, _line(context), [placement], src_data_rank=None)
     return _call(_model(grads), made["max_norm"])

@@ -279,8 +279,10 @@ def _described_cases(subject: _Subject) -> Iterator[Case]:
         def drive(utility: Function, *args: Any, **more: Any) -> Any:
             return case.drive(lambda x, **more: utility(len(x), x, **more), *args, **more)
 
-        forward = {"exact": lambda x, **more: subject.exact(len(x), x, **more)}
-        return replace(case, drive=drive, **({} if case.exact else forward))
+        def forward(logits: Tensor, **more: Any) -> Any:
+            return subject.exact(len(logits), logits, **more)
+
+        return replace(case, drive=drive, exact=case.exact or forward)
 
     keywords = [name for name in ordinary.KEYWORDS if name in (*subject.scalars, "dtype")]
     description = Description(

@@ -72,7 +72,7 @@ def _count_collectives(case: Case, utility: Function, *args: Any) -> list[int]:
 
 def described(description: Description) -> list[Case]:
     layout = TENSOR_PARALLEL
-    fields = {"promise": _PROMISE, "worlds": (2, 3, 4), "mesh": layout.mesh}
+    fields: dict[str, Any] = {"promise": _PROMISE, "worlds": (2, 3, 4), "mesh": layout.mesh}
     return series.cases(description, f", {layout.name}", partial(_sharded, layout=layout), **fields)
 
 

@@ -112,7 +112,7 @@ def old_side(folder: Path | None, revision: str, catalog: str, has_candidates: b
         is_users = (catalog or has_candidates) and not (folder / "torch_assay").exists()
     else:
         is_assays = (_assays_checkout() / "bench/supervise").is_dir()
-        is_users = catalog or (has_candidates and not is_assays)
+        is_users = bool(catalog) or (has_candidates and not is_assays)
     if not is_users:
         return [check(folder) if folder else build(revision)]
     checkout = _repository(

@@ -66,9 +66,13 @@ Worst worst_number(const at::Tensor& actual, const Leaf& expected, const Margin&
     allowed.nan_to_num_(0, 0);
     at::Tensor error = (got - wanted).abs_();
     if (!std::isfinite(error.sum().item<double>())) {
-      // A right result may also overflow the dtype that it is rounded to.
-      const at::Tensor rounded =
-          rounds ? (wanted + allowed * wanted.sign()).to(expected.dtype).to(at::kDouble) : wanted;
+      // A result that is within a bound may also overflow the dtype that it is rounded to.
+      at::Tensor rounded = wanted;
+      if (rounds && margin.ulps > 0) {
+        const at::Tensor slack = allowed - unit_in_last_place(size, expected.dtype) / 2;
+        rounded = wanted + slack.clamp_min(0).nan_to_num(0) * wanted.sign();
+      }
+      if (rounds) rounded = rounded.to(expected.dtype).to(at::kDouble);
       const at::Tensor same = (got.isinf() & (got == rounded)) | (got.isnan() & wanted.isnan());
       error.nan_to_num_(kInfinity, kInfinity).masked_fill_(same, 0);
     }

@@ -19,7 +19,7 @@ def _projected(
 ) -> Iterator[tuple[slice, Tensor, Tensor | None]]:
     """Chunks of rows of the logits, and their `blur`. On a grid every dtype holds them exactly."""
     rows, matrix = hidden.detach().reshape(-1, hidden.shape[-1]).double(), weight.detach().double()
-    shift = 0 if bias is None else bias.detach().double()
+    shift: Any = 0 if bias is None else bias.detach().double()
     step = max(1, _CHUNK_ELEMENTS // len(weight))
     for start in range(0, max(1, len(rows)), step):
         at = slice(start, start + step)
