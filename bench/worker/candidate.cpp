@@ -39,7 +39,7 @@ void Guest::load(const Task& task, const std::string& target) {
   worker_.begin(task, task.contenders.front());
   loaded_ = loader.attr("load")(task.spec.record, target, imports, libraries);
   worker_.ranks.barrier();
-  const Json digest{{worker_.job.candidate->name, text_of(loaded_.attr("digest"))}};
+  const Json digest{{task.contenders.front().row.contender, text_of(loaded_.attr("digest"))}};
   worker_.send(event::Loading{true, {{"candidate_hashes", digest}}});
 }
 

@@ -58,8 +58,9 @@ void record_file(const Worker& worker, std::span<const Task> tasks, Goldens& com
       check.status = check.reason.empty() ? Status::kPass : Status::kFail;
     }
     if (worker.job.step == Step::kCheckGoldens && &task == &tasks.back() &&
-        check.status == Status::kPass && committed.file(first)->size() != tasks.size()) {
-      check = {original.row, Status::kFail, "its file holds goldens of cases that are gone"};
+        check.status == Status::kPass) {
+      if (const auto& held = committed.file(first); held && held->size() != tasks.size())
+        check = {original.row, Status::kFail, "its file holds goldens of cases that are gone"};
     }
     worker.send(event::Checked{check});
   }
