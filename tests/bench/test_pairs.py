@@ -131,7 +131,9 @@ def test_fresh_processes_take_turns_in_random_order_while_the_other_is_stopped(p
 
 def test_every_format_shows_the_pairs(assay, paired, tmp_path):
     assert "against the baseline" in paired.out
-    for form, words in [("markdown", " pairs)"), ("html", '"pairs":[['), ("junit", "other side")]:
+    commit = paired.report["baseline"]["environment"].get("user_commit")
+    baseline = f'name="baseline" value="{commit or "the other side"}'
+    for form, words in [("markdown", " pairs)"), ("html", '"pairs":[['), ("junit", baseline)]:
         assert assay("render", paired.file, "--format", form, "--out", tmp_path / form).code == 0
         assert words in (tmp_path / form).read_text()
 
