@@ -34,15 +34,12 @@ def _is_right(
 
     least = p.where(kept, math.inf).amin(-1, keepdim=True)
     count, fewest = kept.sum(-1, keepdim=True), len(range(p.shape[-1])[:min_topk])
+    needed = (p > 0).sum(-1, keepdim=True).clamp_max(fewest) if zeros_hide else fewest
     before_the_last = mass(p > least) if all_ties else mass(kept) - least
     slack = _slack(p, topp)
     return (
         (kept | (p <= least)).all(-1, keepdim=True)
-        & (
-            count >= (p > 0).sum(-1, keepdim=True).clamp_max(fewest)
-            if zeros_hide
-            else count >= fewest
-        )
+        & (count >= needed)
         & (mass(kept) >= p.sum(-1, keepdim=True).clamp_max(topp) - slack)
         & ((before_the_last < topp + slack) | (count <= fewest))
     )

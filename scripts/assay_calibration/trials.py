@@ -70,10 +70,8 @@ def run_trial(
     planted, variables, policy, catalog = {}, {}, [], []
     if kind not in ("clean", "neighbour"):
         rows = _paired_rows(folder / "clean-0.report.json")
-        planted, catalog = (
-            faults.choose(kind, rows, number),
-            ["--catalog=assay_calibration.planted"],
-        )
+        planted = faults.choose(kind, rows, number)
+        catalog = ["--catalog=assay_calibration.planted"]
         variables = {
             "ASSAY_PLANT": json.dumps(planted),
             "PYTHONPATH": os.pathsep.join(filter(None, [str(SCRIPTS), os.getenv("PYTHONPATH")])),
