@@ -21,6 +21,7 @@ struct Kernels {
   decltype(&stats::whiten_cuda) whiten;
   decltype(&grads::sum_of_squares_cuda_workspace) sum_of_squares_workspace;
   decltype(&grads::sum_of_squares_cuda) sum_of_squares;
+  decltype(&grads::sketch_cuda) sketch;
   decltype(&grads::scale_cuda) scale;
   decltype(&lora::merge_cuda) lora_merge;
   decltype(&lora::hash_rows_cuda) hash_rows;
@@ -41,6 +42,7 @@ struct Kernels {
           &stats::whiten_cuda,
           &grads::sum_of_squares_cuda_workspace,
           &grads::sum_of_squares_cuda,
+          &grads::sketch_cuda,
           &grads::scale_cuda,
           &lora::merge_cuda,
           &lora::hash_rows_cuda,

@@ -15,6 +15,7 @@ struct Array {
   int64_t length = 0;
   DType dtype = DType::kFloat32;
   double weight = 1;  // Of its squares in a sum.
+  uint32_t salt = 0;  // The number of its first run in a sketch.
 };
 
 using Arrays = std::span<const Array>;
@@ -38,15 +39,32 @@ ASSAY_HOST_DEVICE inline Wide<T> scaled(Wide<T> value, double factor) {
   return static_cast<Wide<T>>(value * factor);
 }
 
+// A sketch is the plain sum of squares, and then a random projection of the elements on kSlots
+// numbers. The distance between two projections estimates that between the arrays. Each run of
+// kSlots elements is added to the slots with a factor of its own, of mean 0 and variance 1.
+inline constexpr int kSlots = 16, kSketchLength = 1 + kSlots;
+inline constexpr uint32_t kRunMultipliers[] = {0x2C1B3C6D, 0x297A2D39};
+inline constexpr double kRunScale = 1.7320508075688772 * 0x1p-31;
+
+// The factor of a run, over kRunScale.
+ASSAY_HOST_DEVICE inline double run_factor(uint32_t run) {
+  constexpr uint32_t kFirst = kRunMultipliers[0], kSecond = kRunMultipliers[1];
+  const uint32_t spread = run * kFirst;
+  return static_cast<int32_t>((spread ^ spread >> 15) * kSecond);
+}
+
 double sum_of_squares_cpu(Arrays arrays);
+void sketch_cpu(Arrays arrays, double* sketch);
 // The arrays must not overlap.
 void scale_cpu(Arrays arrays, double factor);
 
 // These launch on `stream`, a cudaStream_t of the current device, and neither allocate nor
 // synchronise. `workspace` is uninitialised device memory, of as many doubles as
-// sum_of_squares_cuda_workspace gives, and `sum` is on the device too.
+// sum_of_squares_cuda_workspace gives, or kSketchLength times that for a sketch. The result is on
+// the device too.
 int64_t sum_of_squares_cuda_workspace(Arrays arrays);
 void sum_of_squares_cuda(Arrays arrays, double* workspace, double* sum, void* stream);
+void sketch_cuda(Arrays arrays, double* workspace, double* sketch, void* stream);
 void scale_cuda(Arrays arrays, double factor, void* stream);
 
 }  // namespace assay::grads

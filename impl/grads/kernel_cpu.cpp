@@ -78,33 +78,79 @@ HWY_INLINE size_t step_start(size_t index, size_t steps, size_t step) {
   return (index % kStreams * (steps / kStreams) + index / kStreams) * step;
 }
 
-template <typename T>
-double sum_squares(T* data, size_t length) {
-  const size_t lanes = hn::Lanes(kDoubles), step = kVectors * lanes;
-  Doubles sums[kVectors];
-  for (Doubles& sum : sums) sum = hn::Zero(kDoubles);
-  const size_t steps = length / (kStreams * step) * kStreams;
-  for (size_t index = 0; index < steps; ++index) {
-    const size_t i = step_start(index, steps, step);
-    HWY_ALIGN Wide<T> buffer[kLongestStep];
-    const Wide<T>* wide =
-        std::is_same_v<T, BFloat16> ? nullptr : widen_step(data + i, step, buffer);
+// Calls `body(v, values)` on each vector of a step.
+template <typename T, typename Body>
+HWY_INLINE void read_step(T* data, const Body& body) {
+  const size_t lanes = hn::Lanes(kDoubles);
+  HWY_ALIGN Wide<T> buffer[kLongestStep];
+  const Wide<T>* wide =
+      std::is_same_v<T, BFloat16> ? nullptr : widen_step(data, kVectors * lanes, buffer);
 #pragma GCC unroll 8
-    for (size_t v = 0; v < kVectors; ++v) {
-      Doubles values;
-      if constexpr (std::is_same_v<T, BFloat16>) {
-        values = load_bfloat16(data + i, v);
-      } else {
-        values = load(wide + v * lanes);
-      }
-      sums[v] = hn::MulAdd(values, values, sums[v]);
+  for (size_t v = 0; v < kVectors; ++v) {
+    if constexpr (std::is_same_v<T, BFloat16>) {
+      body(v, load_bfloat16(data, v));
+    } else {
+      body(v, load(wide + v * lanes));
     }
   }
+}
+
+// The slots of a sketch, as vectors that each cover the same place in every run.
+template <typename T>
+class Slots {
+ public:
+  // A step of a narrower target is less than a run.
+  static constexpr size_t kLanes = hn::MaxLanes(kDoubles), kPerRun = kSlots / kLanes;
+  static constexpr bool kFits = kPerRun >= 2 && kPerRun <= kVectors;
+
+  Slots() {
+    for (Doubles& sum : sums_) sum = hn::Zero(kDoubles);
+  }
+
+  HWY_INLINE void add(size_t v, Doubles values, uint32_t first_run) {
+    const Doubles factor = hn::Set(kDoubles, run_factor(first_run + v / kPerRun));
+    sums_[v % kPerRun] = hn::MulAdd(values, factor, sums_[v % kPerRun]);
+  }
+
+  HWY_INLINE void add_to(double* slots) const {
+#pragma GCC unroll 8
+    for (size_t v = 0; v < kPerRun; ++v) {
+      double lanes[kLanes];
+      hn::StoreU(sums_[v], kDoubles, lanes);
+      for (size_t lane = 0; lane < kLanes; ++lane) {
+        const size_t interleaved = v / 2 * 2 * kLanes + 2 * lane + v % 2;
+        slots[std::is_same_v<T, BFloat16> ? interleaved : v * kLanes + lane] += lanes[lane];
+      }
+    }
+  }
+
+ private:
+  Doubles sums_[kPerRun];
+};
+
+// With kSketches, it also adds the elements to `slots`, from the run numbered `run` on.
+template <bool kSketches, typename T>
+double sum_squares(T* data, size_t length, uint32_t run, double* slots) {
+  const size_t step = kVectors * hn::Lanes(kDoubles);
+  Doubles sums[kVectors];
+  for (Doubles& sum : sums) sum = hn::Zero(kDoubles);
+  Slots<T> projection;
+  const size_t steps = kSketches && !Slots<T>::kFits ? 0 : length / (kStreams * step) * kStreams;
+  for (size_t index = 0; index < steps; ++index) {
+    const size_t i = step_start(index, steps, step);
+    read_step(data + i, [&](size_t v, Doubles values) HWY_ATTR {
+      sums[v] = hn::MulAdd(values, values, sums[v]);
+      if constexpr (kSketches) projection.add(v, values, run + i / kSlots);
+    });
+  }
+#pragma GCC unroll 8
   for (size_t v = 1; v < kVectors; ++v) sums[0] = hn::Add(sums[0], sums[v]);
   double sum = hn::GetLane(hn::SumOfLanes(kDoubles, sums[0]));
+  if constexpr (kSketches) projection.add_to(slots);
   for (size_t i = steps * step; i < length; ++i) {
     const double value = widen(data[i]);
     sum += value * value;
+    if constexpr (kSketches) slots[i % kSlots] += value * run_factor(run + i / kSlots);
   }
   return sum;
 }
@@ -154,7 +200,14 @@ namespace {
 
 double sum_piece(const Array& array, int64_t first, int64_t length) {
   return visit_dtype(array.dtype, [&]<typename T>(std::type_identity<T>) {
-    return sum_squares(static_cast<T*>(array.data) + first, length);
+    return sum_squares<false>(static_cast<T*>(array.data) + first, length, 0, nullptr);
+  });
+}
+
+void sketch_piece(const Array& array, int64_t first, int64_t length, double* sketch) {
+  sketch[0] += visit_dtype(array.dtype, [&]<typename T>(std::type_identity<T>) {
+    const auto run = static_cast<uint32_t>(array.salt + first / kSlots);
+    return sum_squares<true>(static_cast<T*>(array.data) + first, length, run, sketch + 1);
   });
 }
 
@@ -172,6 +225,7 @@ namespace assay::grads {
 namespace {
 
 HWY_EXPORT(sum_piece);
+HWY_EXPORT(sketch_piece);
 HWY_EXPORT(scale_piece);
 
 class Pieces {
@@ -183,11 +237,12 @@ class Pieces {
   int64_t count() const { return starts_.back(); }
 
   // Calls `body(index of the piece, its array, its first element, its length)` on the threads.
+  // One thread goes through each `group` of pieces in order.
   template <typename Body>
-  void for_each(const Body& body) const {
+  void for_each(const Body& body, int64_t group = 1) const {
     constexpr int64_t kGrain = 4;
-    parallel_for(count(), kGrain, [&](int64_t begin, int64_t end) {
-      for (int64_t piece = begin; piece < end; ++piece) {
+    parallel_for((count() + group - 1) / group, kGrain, [&](int64_t begin, int64_t end) {
+      for (int64_t piece = begin * group; piece < std::min(end * group, count()); ++piece) {
         const auto start = std::ranges::upper_bound(starts_, piece) - 1;
         const Array& array = arrays_[start - starts_.begin()];
         const int64_t first = (piece - *start) * length_;
@@ -211,6 +266,22 @@ double sum_of_squares_cpu(Arrays arrays) {
     sums[piece] = array.weight * HWY_DYNAMIC_DISPATCH(sum_piece)(array, first, length);
   });
   return std::accumulate(sums.begin(), sums.end(), 0.0);
+}
+
+void sketch_cpu(Arrays arrays, double* sketch) {
+  constexpr int64_t kMostGroups = 256;
+  const Pieces pieces(arrays);
+  const int64_t group = pieces.count() / kMostGroups + 1;
+  std::vector<double> sums((pieces.count() / group + 1) * kSketchLength);
+  pieces.for_each(
+      [&](int64_t piece, const Array& array, int64_t first, int64_t length) {
+        double* of_group = &sums[piece / group * kSketchLength];
+        HWY_DYNAMIC_DISPATCH(sketch_piece)(array, first, length, of_group);
+      },
+      group);
+  std::fill_n(sketch, kSketchLength, 0.0);
+  for (size_t i = 0; i < sums.size(); ++i) sketch[i % kSketchLength] += sums[i];
+  for (int slot = 1; slot < kSketchLength; ++slot) sketch[slot] *= kRunScale;
 }
 
 void scale_cpu(Arrays arrays, double factor) {

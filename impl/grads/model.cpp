@@ -23,12 +23,15 @@ class ParameterWalk {
  public:
   std::vector<Named> found;
   std::vector<py::object> fsdp_handles;  // Of FSDP1.
+  // From both ends of each tie that a transformers model lists, to the name of its source.
+  std::unordered_map<std::string, std::string> listed_ties;
 
   void visit(const py::handle& module, const std::string& prefix) {
     if (!is_new(module)) return;
     if (is_a(module, fsdp_) && !module.attr("_handle").is_none()) {
       fsdp_handles.emplace_back(module.attr("_handle"));
     }
+    if (is_a(module, pretrained_)) note_ties(module, prefix);
     for (const auto& [name, parameter] : entries(module, "_parameters"_name)) {
       if (!is_new(parameter)) continue;
       found.push_back(
@@ -43,6 +46,15 @@ class ParameterWalk {
   }
 
  private:
+  void note_ties(const py::handle& model, const std::string& prefix) {
+    const py::dict ties = py::getattr(model, "all_tied_weights_keys", py::dict());
+    for (const auto& [target, source] : ties) {
+      const std::string name = prefix + source.cast<std::string>();
+      listed_ties.emplace(prefix + target.cast<std::string>(), name);
+      listed_ties.emplace(name, name);
+    }
+  }
+
   // A script module's are no dicts, and cannot be iterated over.
   static py::dict entries(const py::handle& module, const py::handle& registry) {
     const py::object held = module.attr(registry);
@@ -57,6 +69,7 @@ class ParameterWalk {
 
   const py::object ddp_ = loaded_class("torch.nn.parallel", "DistributedDataParallel");
   const py::object fsdp_ = loaded_class("torch.distributed.fsdp", "FullyShardedDataParallel");
+  const py::object pretrained_ = loaded_class("transformers.modeling_utils", "PreTrainedModel");
   std::unordered_set<PyObject*> seen_;
   std::vector<py::object> alive_;
 };
@@ -208,6 +221,24 @@ std::unordered_set<PyObject*> declared_parameters(const py::object& per_rank) {
   return found;
 }
 
+std::unordered_map<PyObject*, std::string> declared_ties(const py::object& tied) {
+  std::unordered_map<PyObject*, std::string> names;
+  if (tied.is_none()) return names;
+  const auto require = [&](bool holds, const py::handle& got) {
+    if (holds) return;
+    raise(PyExc_TypeError,
+          c10::str("kai_zhang_clip_grad: tied needs a dict from names to parameters, got ",
+                   Py_TYPE(got.ptr())->tp_name));
+  };
+  require(PyDict_Check(tied.ptr()), tied);
+  for (const auto& [name, parameter] : py::dict(tied)) {
+    require(py::isinstance<py::str>(name), name);
+    require(THPVariable_Check(parameter.ptr()), parameter);
+    names[parameter.ptr()] = name.cast<std::string>();
+  }
+  return names;
+}
+
 int64_t rank_in(const py::object& group) {
   const py::object plain = py::hasattr(group, "get_group") ? group.attr("get_group")() : group;
   return import("torch.distributed").attr("get_rank")(plain).cast<int64_t>();
@@ -220,6 +251,8 @@ std::vector<Gradient> gradients_of(const py::object& model, const Declarations& 
   ParameterWalk walk = parameters_of(model);
   const auto flat = flat_shards(walk.fsdp_handles);
   const auto per_rank = declared_parameters(declared.per_rank);
+  const auto tied = declared_ties(declared.tied);
+  if (!declared.trusts_listed_ties) walk.listed_ties.clear();
   const bool has_group = !declared.per_rank_group.is_none();
   const int64_t own_rank = world > 1 && !per_rank.empty() ? rank_in(declared.per_rank_group) : 0;
 
@@ -235,7 +268,12 @@ std::vector<Gradient> gradients_of(const py::object& model, const Declarations& 
       if (!read) continue;
     }
     Gradient& gradient = gradients.emplace_back(std::move(read->gradient));
-    gradient.name = std::move(name);
+    const auto listed = walk.listed_ties.find(name);
+    const bool is_declared = tied.contains(parameter.ptr());
+    const bool is_tied = is_declared || listed != walk.listed_ties.end();
+    gradient.name = is_declared ? tied.at(parameter.ptr())
+                    : is_tied   ? listed->second
+                                : std::move(name);
     if (const auto shard = flat.find(parameter.ptr()); shard != flat.end()) {
       if (!shard->second.first_name.empty()) gradient.name += " from " + shard->second.first_name;
       if (shard->second.ranks > 1) cut(gradient, kByFsdp, shard->second.rank);
@@ -247,8 +285,8 @@ std::vector<Gradient> gradients_of(const py::object& model, const Declarations& 
       cut(gradient, kByRank,
           by_mesh ? read->mesh.attr("mesh"_name).attr("min")().cast<int64_t>() : own_rank);
     }
-    gradient.shard =
-        static_cast<int64_t>(c10::twang_mix64(gradient.shard) + declared.pipeline_stage);
+    const int64_t stage = is_tied ? 0 : declared.pipeline_stage;
+    gradient.shard = static_cast<int64_t>(c10::twang_mix64(gradient.shard) + stage);
     if (read->shards == world) gradient.copies = 1;
   }
   return gradients;

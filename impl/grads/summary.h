@@ -5,6 +5,7 @@
 #include <span>
 
 #include "assay/grads/grads.h"
+#include "assay/grads/kernel.h"
 
 // A few numbers that stand for many gradients, from which other ranks get their norm, and can tell
 // whether theirs are copies.
@@ -30,13 +31,12 @@ using Parts = std::span<const Part* const>;
 Hash key_of(Parts parts);
 
 struct Summary {
-  double key;  // 0 where a rank has no more summaries.
-  double squares;
+  double key;        // 0 where a rank has no more summaries.
   double epsilon;    // Of the coarsest dtype.
   double underflow;  // The squares of a unit in the last place of zero, for every element.
-  // A count sketch of some elements of every part. The distance between two of them estimates that
-  // between the gradients, whose norms alone are alike for experts that have nothing in common.
-  std::array<double, 16> sketch;
+  // The sketch of kernel.h. Norms alone are alike for experts that have nothing in common.
+  double squares;
+  std::array<double, kSlots> sketch;
 
   // How far these are from being copies, where over 1 is more than rounding can explain. `norm` is
   // that of all gradients.

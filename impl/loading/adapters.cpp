@@ -120,15 +120,25 @@ std::optional<double> neutral_value(const std::string& container) {
   return zeros.contains(container) ? std::optional(0.0) : std::nullopt;
 }
 
-// What `to_empty` leaves is not neutral either, but nothing has written to it.
+// Which tells its values from those that `to_empty` leaves.
+bool was_written(const Weight* weight) {
+  if (!weight->had_values) return false;
+  const auto tensor = weight->tensor.cast<at::Tensor>();
+  return !tensor.is_inference() && (tensor._version() > 0 || tensor.grad().defined());
+}
+
+// Whether it has no neutral part, so that its values cannot show if it was trained.
+bool starts_random(const Recipe& recipe) {
+  return recipe.method->reset == nullptr || !truthy(recipe.choice);
+}
+
+// Or may have been: one that starts at random gets here only if it could not be kept.
 bool is_trained(const ModelState& state, const Recipe& recipe, const Weight& weight) {
+  if (!was_written(&weight)) return false;
+  if (starts_random(recipe)) return weight.is_parameter;
   const std::string container = part_of(state, weight, 0);
   const std::optional<double> neutral = neutral_value(container);
-  const bool starts_random =
-      !truthy(recipe.choice) || (recipe.method->type == "ADALORA" && container != "lora_E");
-  if (!neutral || starts_random || !weight.had_values) return false;
-  const auto tensor = weight.tensor.cast<at::Tensor>();
-  if (tensor.is_inference() || (tensor._version() == 0 && !tensor.grad().defined())) return false;
+  if (!neutral || (recipe.method->type == "ADALORA" && container != "lora_E")) return false;
   const at::Tensor values = local_tensor(weight.tensor);
   return values.isfinite().all().item<bool>() && values.ne(*neutral).any().item<bool>();
 }
@@ -160,7 +170,14 @@ std::map<Adapter, std::vector<Weight*>> by_adapter(const ModelState& state,
     const auto was_given = [](const Weight* weight) {
       return weight->is_parameter && weight->had_values;
     };
-    return on_meta[entry.first.node] && std::ranges::all_of(entry.second, was_given);
+    if (!std::ranges::all_of(entry.second, was_given)) return false;
+    if (on_meta[entry.first.node]) return true;
+    // Random values are as good as new ones, and trained ones must stay. But DoRA's magnitudes
+    // may be those of the weights that are being replaced.
+    const auto is_derived = [&](const Weight* weight) { return is_magnitude(state, *weight); };
+    return std::ranges::any_of(entry.second, was_written) &&
+           std::ranges::none_of(entry.second, is_derived) &&
+           starts_random(recipe_of(state, entry.first));
   });
   return adapters;
 }

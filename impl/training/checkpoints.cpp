@@ -96,6 +96,20 @@ std::vector<fs::path> weights_in(const fs::path& folder) {
   return files;
 }
 
+// A config.json that says nothing can only be there to mark the end. One with settings is written
+// before the weights, or by the run's launcher, and needs a model of some format beside it.
+bool is_only_settings(const fs::path& folder) {
+  static const std::regex weights(R"(.*\.(safetensors|bin|pt|pth|ckpt|distcp|gguf|h5|msgpack))");
+  const auto may_be_weights = [](const fs::path& path) {
+    return std::regex_match(path.filename().native(), weights) &&
+           path.filename() != "training_args.bin";
+  };
+  if (!is_file(folder / "config.json") || std::ranges::any_of(entries_of(folder), may_be_weights))
+    return false;
+  std::ifstream file = opened(folder / "config.json");
+  return has_settings(file);
+}
+
 bool lacks_a_shard(const std::vector<fs::path>& files) {
   static const std::regex shard(R"(-of-(\d{5})\.\w+$)");
   return std::ranges::any_of(files, [&](const fs::path& file) {
@@ -155,7 +169,7 @@ bool holds_final_model(const fs::path& folder, std::string_view prefix) {
   if (has_nul(folder) || !fs::exists(status_of(folder / "config.json"))) return false;
   const std::vector<fs::path> files = weights_in(folder),
                               folders = numbered_folders(folder, prefix);
-  if (lacks_a_shard(files)) return false;
+  if (lacks_a_shard(files) || is_only_settings(folder)) return false;
   // save_pretrained writes config.json before the weights.
   const auto has_weights = [](const fs::path& checkpoint) {
     return !weights_in(checkpoint).empty();

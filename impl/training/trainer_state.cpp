@@ -40,6 +40,11 @@ std::optional<TrainerState> read_trainer_state(std::istream& file) {
                       .asked_to_stop = state.contains(stop) && state.at(stop) == true};
 }
 
+bool has_settings(std::istream& file) {
+  const auto settings = nlohmann::json::parse(as_strict_json(file), nullptr, false);
+  return settings.is_object() && !settings.empty();
+}
+
 bool pushes_to_hub(std::istream& file) {
   // torch.save does not compress. In its pickle the key is followed by the instruction that
   // memoises it, with an index of one byte or four, and then by the one for True.

@@ -14,6 +14,9 @@ struct TrainerState {
 // Nothing unless the file is one whole JSON object.
 std::optional<TrainerState> read_trainer_state(std::istream& file);
 
+// Whether the file is a JSON object with something in it.
+bool has_settings(std::istream& file);
+
 // Whether a training_args.bin has push_to_hub set. It is searched, and never unpickled.
 bool pushes_to_hub(std::istream& file);
 

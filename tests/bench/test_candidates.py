@@ -25,7 +25,6 @@ ENDS = {
     "kernels.py:segfaults": f"rank 0 crashed in {UTILITY}/batch/float32: Segmentation fault",
     "kernels.py:exits": "exit code 0",
     "kernels.py:hangs": "rank 0 hung for 3 s",
-    "kernels.py:hoards": "went over the memory cap of 1024 MiB",
     "aborts.py:f": "crashed while loading the candidate: Aborted",
     "quits.py:f": "crashed while loading the candidate: exit code 0",
 }
@@ -52,7 +51,7 @@ def field(assay, tmp_path_factory):
     (folder / "aborts.py").write_text("import os\nos.abort()")
     (folder / "quits.py").write_text("import sys\nsys.exit(0)")
     ending = [(FIXTURES if name.startswith("kernels") else folder) / name for name in ENDS]
-    options = ["--timeout=3", "--memory-cap=1GiB", "--no-shrink"]
+    options = ["--timeout=3", "--no-shrink"]
     options += [f"--import={FIXTURES}/operators.py", *entered(*ending, *FORMS[::-1])]
     return verify(assay, ["batch/float32"], *options)
 
@@ -63,6 +62,13 @@ def test_a_candidate_that_ends_its_process_fails_with_the_cause(field, name, rea
     assert check["status"] == "fail"
     assert reason in check["reason"]
     assert field.code == 1
+
+
+def test_a_candidate_that_hoards_memory_is_stopped(assay, candidates):
+    # Apart from the short time limit, which a host that is slow to find pages would reach first.
+    options = ["--memory-cap=1GiB", "--no-shrink", *candidates(UTILITY, KERNELS, ["hoards"])]
+    (check,) = verify(assay, ["batch/float32"], *options).checks(status="fail")
+    assert "went over the memory cap of 1024 MiB" in check["reason"]
 
 
 @pytest.mark.parametrize("contender", ["tuned", "aten", *(f"candidate:{form}" for form in FORMS)])

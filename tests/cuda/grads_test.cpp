@@ -37,6 +37,17 @@ TEST_F(GradsCuda, SumsToTheSameBitsInAnyOrderOfBlocks) {
   EXPECT_EQ(in_another_order([&] { return sum(problem.arrays()); }), forwards);
 }
 
+TEST_F(GradsCuda, SketchesEveryElement) {
+  const Problem problem = Problem::varied();
+  std::vector<double> room(kSketchLength * sum_of_squares_cuda_workspace(problem.arrays()), NAN);
+  std::vector<double> sketch(kSketchLength, NAN);
+  DeviceCopies copies;
+  sketch_cuda(on_device(problem.arrays(), copies), copies.of(room.data(), std::ssize(room)),
+              copies.of(sketch.data(), kSketchLength), nullptr);
+  copies.copy_back();
+  problem.expect_sketch(sketch);
+}
+
 TEST_F(GradsCuda, SumsNothingToZero) { EXPECT_EQ(sum({}), 0); }
 
 TEST_F(GradsCuda, ScalesEachElementOnce) { Problem::varied().expect_scaled(0.3, scale); }

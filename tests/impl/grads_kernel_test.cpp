@@ -19,6 +19,18 @@ TEST_P(GradsKernel, SumsToTheSameBitsOnAnyNumberOfThreads) {
   for (threads = 7; threads > 1; --threads) EXPECT_EQ(sum_of_squares_cpu(problem.arrays()), sum);
 }
 
+TEST_P(GradsKernel, SketchesEveryElementToTheSameBitsOnAnyNumberOfThreads) {
+  Problem problem = Problem::varied();
+  for (int i = 0; i < 500; ++i) problem.add(DType::kFloat32, i);
+  std::vector<double> first(kSketchLength), again(kSketchLength);
+  sketch_cpu(problem.arrays(), first.data());
+  problem.expect_sketch(first);
+  for (threads = 7; threads > 1; --threads) {
+    sketch_cpu(problem.arrays(), again.data());
+    EXPECT_EQ(again, first);
+  }
+}
+
 TEST_P(GradsKernel, ScalesEachElementOnce) { Problem::varied().expect_scaled(0.3, scale_cpu); }
 
 TEST_P(GradsKernel, KeepsHugeAndTinyValues) {

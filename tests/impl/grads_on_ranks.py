@@ -16,7 +16,9 @@ from torch.distributed import pipelining
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FullyShardedDataParallel, ShardingStrategy, fully_shard
 from torch.distributed.tensor import DTensor, Partial, Shard, distribute_tensor
+from transformers import LlamaConfig, LlamaForCausalLM
 
+import torch_assay
 from torch_assay import kai_zhang_clip_grad
 
 RANK, FOLDER = int(sys.argv[1]), Path(sys.argv[2])
@@ -115,7 +117,7 @@ def sharded_experts():
 
 def last_bits(dtype, scale=1.0):
     grad = drawn(0, dtype) * scale
-    grad[0, 0] *= 1000  # An outlier, where a sample is taken.
+    grad[0, 0] *= 1000
     for _ in range(RANK):
         grad = grad.nextafter(grad.new_tensor(math.inf))
     return clip(holding(a=grad.T.contiguous().T if RANK % 2 else grad))
@@ -131,7 +133,44 @@ def wrapped_on_one_rank():
     return clip(torch.compile(nn.Sequential(model)) if RANK else nn.Sequential(model), 5)
 
 
+def one_element_moves(dtype, step):
+    grad = torch.zeros(300, 256, dtype=dtype)
+    grad.view(-1)[5 + RANK * step] = 1
+    return clip(holding(expert=grad))
+
+
+def copies_by_other_paths():
+    grad = drawn(0, shape=(301, 203))
+    forms = [grad, grad.T.contiguous().T, grad.double(), grad]
+    torch_assay.enable_tuned_kernels(RANK != 3)
+    try:
+        return clip(holding(a=forms[RANK]), grad.double().norm().item())
+    finally:
+        torch_assay.enable_tuned_kernels(True)
+
+
+def tied_by_hand():
+    end = ["embedding", "head"][STAGE]
+    model = holding(**{end: [3, 4], "layer": [0, 12][STAGE : STAGE + 1]})
+    return clip(model, 13, tied={"words": model[end]}, pipeline_stage=STAGE)
+
+
+def tied_in_transformers(reduced):
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 1, "vocab_size": 2}
+    model = LlamaForCausalLM(LlamaConfig(num_hidden_layers=1, tie_word_embeddings=True, **sizes))
+    weight = model.lm_head.weight
+    weight.grad = torch.full((2, 8), 3.0 if reduced else 3.0 + STAGE)
+    setattr(*[(model, "lm_head"), (model.model, "embed_tokens")][STAGE], None)
+    return clip(model, 12 if reduced else 20, pipeline_stage=STAGE)
+
+
 SCENARIOS = {
+    "tied by hand": tied_by_hand,
+    "tied in transformers": partial(tied_in_transformers, True),
+    "tied in transformers, but trained apart": partial(tied_in_transformers, False),
+    "copies by other paths": copies_by_other_paths,
+    "undeclared experts with one element": partial(one_element_moves, torch.float32, 1),
+    "undeclared experts with one row": partial(one_element_moves, torch.bfloat16, 256),
     "pipeline": pipeline,
     "pipeline x FSDP2": partial(pipeline, sharded=True),
     "declared stages": partial(pipeline, renumbered=True, pipeline_stage=STAGE),

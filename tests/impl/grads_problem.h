@@ -26,7 +26,7 @@ class Problem {
     for (int64_t i = -offset; i < length; ++i) {
       store_element(data, dtype, i, i < 0 ? size : draw(random_));
     }
-    arrays_.push_back({data, length, dtype, weight});
+    arrays_.push_back({data, length, dtype, weight, static_cast<uint32_t>(random_())});
   }
 
   Arrays arrays() const { return arrays_; }
@@ -40,6 +40,20 @@ class Problem {
       }
     }
     EXPECT_NEAR(got, static_cast<double>(sum), static_cast<double>(sum) * 1e-14);
+  }
+
+  void expect_sketch(const std::vector<double>& got) const {
+    long double sums[kSketchLength] = {};
+    for (const Array& array : arrays_) {
+      for (int64_t i = 0; i < array.length; ++i) {
+        const long double value = load_element<double>(array.data, array.dtype, i);
+        sums[0] += value * value;
+        sums[1 + i % kSlots] += value * run_factor(array.salt + i / kSlots) * kRunScale;
+      }
+    }
+    for (int i = 0; i < kSketchLength; ++i) {
+      EXPECT_NEAR(got[i], static_cast<double>(sums[i]), static_cast<double>(sums[0]) * 1e-13) << i;
+    }
   }
 
   // Compares all the memory, so a write before an array shows too.

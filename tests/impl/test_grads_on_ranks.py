@@ -57,6 +57,10 @@ def outcomes(tmp_path_factory):
         "None on some ranks",
         "None on all ranks",
         "copies of two widths",
+        "copies by other paths",
+        "tied by hand",
+        "tied in transformers",
+        "tied in transformers, but trained apart",
     ],
 )
 def test_every_rank_gets_the_true_norm(outcomes, name):
@@ -84,6 +88,8 @@ def test_ranks_with_the_same_names_make_one_collective(outcomes, name):
         "stages",
         "experts",
         "experts of one norm",
+        "experts with one element",
+        "experts with one row",
         "small experts",
         "experts beside bfloat16",
         "experts beside bfloat16 and a None",

@@ -284,6 +284,30 @@ def test_a_trained_adapter_is_not_started_afresh(saved, adapter, fused):
     assert_close(model.state_dict(), trained, rtol=0, atol=0)
 
 
+@pytest.mark.parametrize(
+    "config",
+    [
+        lora(init_lora_weights=False),
+        peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2),
+        peft.PrefixTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2),
+    ],
+)
+def test_an_adapter_that_starts_at_random_keeps_its_training(saved, config):
+    model = adapted(pretrained(saved / "llama"), config)
+    model(TOKENS, labels=TOKENS).loss.backward()
+    torch.optim.Adam(model.parameters()).step()
+    model.zero_grad()
+    trained = copy.deepcopy(model.state_dict())
+    WeightLoader.load(model, saved / "llama", "cpu", strict=True)
+    assert_close(model.state_dict(), trained, rtol=0, atol=0)
+
+
+def test_magnitudes_that_may_be_trained_or_stale_are_refused(saved):
+    model = adapted(built(saved / "llama"), lora(init_lora_weights=False, use_dora=True))
+    with pytest.raises(ValueError, match="would lose the trained values"):
+        WeightLoader.load(model, saved / "llama", "cpu")
+
+
 def test_what_to_empty_leaves_in_an_adapter_is_not_taken_for_training(saved):
     model = adapted(on_meta(saved / "llama"), lora()).to_empty(device="cpu")
     for parameter in model.parameters():

@@ -249,3 +249,14 @@ def run_rank(folder):
 
 if __name__ == "__main__":
     run_rank(Path(sys.argv[1]))
+
+
+@pytest.mark.parametrize("settings", ['{"learning_rate": NaN}', '{"model_type": "llama"}'])
+def test_settings_without_a_model_do_not_end_a_run(tmp_path, settings):
+    (tmp_path / "config.json").write_text(settings)
+    (tmp_path / "training_args.bin").touch()
+    assert ta.get_checkpoint_path(str(tmp_path)) == (None, True)
+    (tmp_path / "checkpoint-2").mkdir()
+    assert ta.get_checkpoint_path(str(tmp_path)) == (str(tmp_path / "checkpoint-2"), True)
+    (tmp_path / "final.pt").touch()
+    assert ta.get_checkpoint_path(str(tmp_path)) == (str(tmp_path), False)

@@ -11,4 +11,5 @@ def kai_zhang_clip_grad(
     pipeline_stage: int = 0,
     per_rank: nn.Module | Tensor | Iterable[nn.Module | Tensor] | None = None,
     per_rank_group: ProcessGroup | DeviceMesh | None = None,
+    tied: dict[str, Tensor] | None = None,
 ) -> float: ...
