@@ -82,6 +82,12 @@ HWY_INLINE size_t step_start(size_t index, size_t steps, size_t step) {
 template <typename T, typename Body>
 HWY_INLINE void read_step(T* data, const Body& body) {
   const size_t lanes = hn::Lanes(kDoubles);
+  // The arithmetic fills the processor's window, which then holds too few loads.
+  constexpr size_t kAhead = 1024, kLine = 64;
+#pragma GCC unroll 8
+  for (size_t byte = 0; byte < kVectors * lanes * sizeof(T); byte += kLine) {
+    __builtin_prefetch(reinterpret_cast<const char*>(data) + kAhead + byte);
+  }
   HWY_ALIGN Wide<T> buffer[kLongestStep];
   const Wide<T>* wide =
       std::is_same_v<T, BFloat16> ? nullptr : widen_step(data, kVectors * lanes, buffer);
@@ -107,8 +113,8 @@ class Slots {
     for (Doubles& sum : sums_) sum = hn::Zero(kDoubles);
   }
 
-  HWY_INLINE void add(size_t v, Doubles values, uint32_t first_run) {
-    const Doubles factor = hn::Set(kDoubles, run_factor(first_run + v / kPerRun));
+  HWY_INLINE void add(size_t v, Doubles values, const double* factors) {
+    const Doubles factor = hn::Set(kDoubles, factors[v / kPerRun]);
     sums_[v % kPerRun] = hn::MulAdd(values, factor, sums_[v % kPerRun]);
   }
 
@@ -128,9 +134,22 @@ class Slots {
   Doubles sums_[kPerRun];
 };
 
-// With kSketches, it also adds the elements to `slots`, from the run numbered `run` on.
+// run_factor of so many runs, and of a few more. One by one, they would cost a quarter of the time.
+void fill_factors(uint32_t first, size_t runs, double* factors) {
+  const hn::Rebind<int32_t, hn::ScalableTag<double>> di;
+  const hn::RebindToUnsigned<decltype(di)> du;
+  for (size_t i = 0; i < runs; i += hn::Lanes(du)) {
+    const auto spread =
+        hn::Mul(hn::Add(hn::Iota(du, 0), hn::Set(du, first + i)), hn::Set(du, kRunMultipliers[0]));
+    const auto mixed =
+        hn::Mul(hn::Xor(spread, hn::ShiftRight<15>(spread)), hn::Set(du, kRunMultipliers[1]));
+    hn::Store(hn::PromoteTo(kDoubles, hn::BitCast(di, mixed)), kDoubles, factors + i);
+  }
+}
+
+// With kSketches, it also adds the elements to `slots`, with the factor of each run.
 template <bool kSketches, typename T>
-double sum_squares(T* data, size_t length, uint32_t run, double* slots) {
+double sum_squares(T* data, size_t length, const double* factors, double* slots) {
   const size_t step = kVectors * hn::Lanes(kDoubles);
   Doubles sums[kVectors];
   for (Doubles& sum : sums) sum = hn::Zero(kDoubles);
@@ -140,7 +159,7 @@ double sum_squares(T* data, size_t length, uint32_t run, double* slots) {
     const size_t i = step_start(index, steps, step);
     read_step(data + i, [&](size_t v, Doubles values) HWY_ATTR {
       sums[v] = hn::MulAdd(values, values, sums[v]);
-      if constexpr (kSketches) projection.add(v, values, run + i / kSlots);
+      if constexpr (kSketches) projection.add(v, values, factors + i / kSlots);
     });
   }
 #pragma GCC unroll 8
@@ -150,7 +169,7 @@ double sum_squares(T* data, size_t length, uint32_t run, double* slots) {
   for (size_t i = steps * step; i < length; ++i) {
     const double value = widen(data[i]);
     sum += value * value;
-    if constexpr (kSketches) slots[i % kSlots] += value * run_factor(run + i / kSlots);
+    if constexpr (kSketches) slots[i % kSlots] += value * factors[i / kSlots];
   }
   return sum;
 }
@@ -200,15 +219,20 @@ namespace {
 
 double sum_piece(const Array& array, int64_t first, int64_t length) {
   return visit_dtype(array.dtype, [&]<typename T>(std::type_identity<T>) {
-    return sum_squares<false>(static_cast<T*>(array.data) + first, length, 0, nullptr);
+    return sum_squares<false>(static_cast<T*>(array.data) + first, length, nullptr, nullptr);
   });
 }
 
 void sketch_piece(const Array& array, int64_t first, int64_t length, double* sketch) {
-  sketch[0] += visit_dtype(array.dtype, [&]<typename T>(std::type_identity<T>) {
-    const auto run = static_cast<uint32_t>(array.salt + first / kSlots);
-    return sum_squares<true>(static_cast<T*>(array.data) + first, length, run, sketch + 1);
-  });
+  constexpr int64_t kRuns = 2048;
+  HWY_ALIGN double factors[kRuns];
+  for (const int64_t end = first + length; first < end; first += kRuns * kSlots) {
+    const int64_t count = std::min(end - first, kRuns * kSlots);
+    fill_factors(array.salt + first / kSlots, (count + kSlots - 1) / kSlots, factors);
+    sketch[0] += visit_dtype(array.dtype, [&]<typename T>(std::type_identity<T>) {
+      return sum_squares<true>(static_cast<T*>(array.data) + first, count, factors, sketch + 1);
+    });
+  }
 }
 
 void scale_piece(const Array& array, int64_t first, int64_t length, double factor) {
