@@ -16,6 +16,7 @@ install(DIRECTORY bench/records/ DESTINATION assay_records PATTERN __pycache__ E
 install(FILES bench/supervise/assay_builds.py DESTINATION .)
 install(DIRECTORY golden DESTINATION torch_assay)
 install(FILES examples/entropy.py examples/entropy_triton.py examples/entropy.cu examples/ppo.py
+              examples/grpo.py
         DESTINATION torch_assay/examples)
 install(DIRECTORY examples/own_operator DESTINATION torch_assay/examples PATTERN __pycache__ EXCLUDE)
 install(FILES "${ASSAY_PACKAGE}/torch_version.txt" reports/report.schema.json

@@ -11,6 +11,7 @@ import time
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +24,7 @@ from peft.tuners.lora import LoraLayer
 from torch import Tensor
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FSDPModule, fully_shard
+from torch.distributed.tensor import DTensor, distribute_tensor
 from transformers import AutoConfig, AutoModelForCausalLM
 
 import torch_assay
@@ -76,9 +78,23 @@ class MemoryMeter(Meter):
 
 
 def add_adapters(model: Any) -> Any:
-    torch.manual_seed(0)
     lora = LoraConfig(r=16, target_modules=["c_attn", "c_fc"], fan_in_fan_out=True)
     return inject_adapter_in_model(lora, model)
+
+
+@torch.no_grad()
+def seed_adapters(model: Any) -> Any:
+    """So that runs can be compared, however each has made its model."""
+    generator = torch.Generator().manual_seed(0)
+    for name, a in model.named_parameters():
+        if "lora_A" in name:
+            values = torch.randn(a.shape, generator=generator) / (3 * a.shape[1]) ** 0.5
+            a.copy_(
+                distribute_tensor(values, a.device_mesh, a.placements)
+                if isinstance(a, DTensor)
+                else values
+            )
+    return model
 
 
 class Trainer:
@@ -100,16 +116,18 @@ class Trainer:
         with self.use.init_empty_weights():
             model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(folder))
         model.tie_weights()
-        fully_shard(model.eval().requires_grad_(False), mesh=mesh, reshard_after_forward=False)
+        shard = partial(fully_shard, mesh=mesh, reshard_after_forward=False)
+        is_assay = self.use.WeightLoader is torch_assay.WeightLoader
+        shard(add_adapters(model) if is_assay else model.requires_grad_(False))
         with self.meter("load"):
             self.use.WeightLoader.load(model, folder, self.device.type)
 
-        # Adapters rename the weights, so they come after loading, and are sharded by themselves.
-        for layer in add_adapters(model).modules():
+        # The original loader cannot find weights that adapters have renamed.
+        for layer in () if is_assay else add_adapters(model).modules():
             if isinstance(layer, LoraLayer):
-                for half in (layer.lora_A["default"], layer.lora_B["default"]):
-                    fully_shard(half, mesh=mesh, reshard_after_forward=False)
-        return model
+                shard(layer.lora_A["default"])
+                shard(layer.lora_B["default"])
+        return seed_adapters(model).eval()
 
     @contextmanager
     def merged(self) -> Iterator[None]:

@@ -1,6 +1,7 @@
 """Loads small models with WeightLoader and with from_pretrained, and compares every bit.
 
-Exits with 1 if a model differs, or if more than five are refused. See docs/loading.md.
+It also holds token_stats_from_model against each causal model's own logits. Exits with 1 if a model
+differs, or if more than five are refused (a tenth, by token_stats_from_model). See docs/loading.md.
 """
 
 import argparse
@@ -19,7 +20,7 @@ from typing import Any
 import torch
 import transformers
 
-from assay_sweep.compare import MODES, compare
+from assay_sweep.compare import FROM_MODEL, MODES, compare
 from assay_sweep.small import architectures
 
 MOST_REFUSED = 5
@@ -54,10 +55,12 @@ def summarise(results: list[dict[str, Any]]) -> bool:
     print(f"and {sum(result['ran'] for result in compared)} also gave logits\n")
     print("| mode | same | differ | refused |\n|---|---:|---:|---:|")
     passed = bool(compared)
-    for mode in MODES:
-        counts = Counter(result["verdicts"][mode].partition(":")[0] for result in compared)
+    for mode in (*MODES, FROM_MODEL):
+        verdicts = [result["verdicts"][mode] for result in compared if mode in result["verdicts"]]
+        counts = Counter(verdict.partition(":")[0] for verdict in verdicts)
         print(f"| {mode} | {counts['same']} | {counts['differs']} | {counts['refused']} |")
-        passed &= counts["differs"] == 0 and counts["refused"] <= MOST_REFUSED
+        most = MOST_REFUSED if mode in MODES else max(MOST_REFUSED, len(verdicts) // 10)
+        passed &= counts["differs"] == 0 and counts["refused"] <= most
     return passed
 
 

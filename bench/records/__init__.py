@@ -2,6 +2,8 @@
 
 from . import (
     accelerator,
+    advantages,
+    from_model,
     grads,
     hidden,
     loading,
@@ -17,8 +19,10 @@ from . import (
 _FAMILIES = (
     logits,
     hidden,
+    from_model,
     sampling,
     stats,
+    advantages,
     grads,
     lora,
     loading,

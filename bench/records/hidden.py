@@ -14,6 +14,7 @@ import torch_assay
 from assay_catalog import Floats, Size, series
 from assay_catalog.context import Context
 from assay_catalog.description import Description
+from assay_catalog.layouts import TENSOR_PARALLEL, device_mesh
 from assay_catalog.record import (
     FLOATS,
     Bound,
@@ -25,6 +26,7 @@ from assay_catalog.record import (
     Shape,
     Tolerance,
     Workload,
+    call,
     shape_name,
 )
 from assay_catalog.sizes import Sizes
@@ -129,6 +131,34 @@ _DESCRIPTION = Description(
 )
 
 
+def _on_shards(
+    utility: Function, hidden: Tensor, weight: Tensor, labels: Tensor, bias: Tensor
+) -> Any:
+    """Differentiably, so that the gradients come back whole."""
+    from torch.distributed.tensor import DTensor, Shard
+
+    mesh = device_mesh(hidden.device.type, tp=torch.distributed.get_world_size())
+    weight, bias = (
+        DTensor.from_local(t, mesh).redistribute(mesh, [Shard(0)]) for t in (weight, bias)
+    )
+    results = utility(DTensor.from_local(hidden, mesh), weight, labels, bias=bias)
+    return tuple(result.full_tensor() for result in results)
+
+
+def _tensor_parallel(case: Case) -> Case:
+    return replace(
+        case,
+        name=f"{case.name}, {TENSOR_PARALLEL.name}",
+        inputs=lambda context: case.inputs(replace(context, rank=0)),
+        drive=lambda f, *args, **more: case.drive(partial(_on_shards, f), *args, **more),
+        additions=["a weight as a DTensor"],
+        promise="the weight may be a DTensor",
+        worlds=TENSOR_PARALLEL.worlds,
+        mesh=TENSOR_PARALLEL.mesh,
+        replicated=lambda result: result,
+    )
+
+
 def _cases() -> Iterator[Case]:
     for dtype in FLOATS:
         rounds = Divergence(ROUNDS_TERMS) if dtype == BF16 else None
@@ -139,6 +169,8 @@ def _cases() -> Iterator[Case]:
     yield _case("ignored labels", (2, 4, 8), 601, F32, ignore_index=-100)
     yield _case("as float32", (7, 32), 50_257, BF16, bias=True, dtype=F32)
     yield from series.cases(_DESCRIPTION)
+    yield from ordinary.with_options(_DESCRIPTION)
+    yield _tensor_parallel(_case("a bias", (2, 3, 8), 601, F32, bias=True))
 
 
 def _unfused(token_stats: Function) -> Function:
@@ -165,6 +197,25 @@ def _exact_logprobs(hidden: Tensor, weight: Tensor, labels: Tensor, upstream: Te
     return found | {"value": found["value"][:1]}
 
 
+def _forward(both: Workload, masked: bool) -> Workload:
+    def inputs(context: Context) -> Call:
+        hidden, weight, labels, _ = both.inputs(context).args
+        return Call(
+            hidden, weight, labels, **{"mask": ordinary.half_masked(labels)} if masked else {}
+        )
+
+    return replace(
+        both,
+        name=both.name.replace(", backward", ", half masked" if masked else ""),
+        inputs=inputs,
+        drive=call,
+        exact=partial(exact.token_stats_from_hidden, on_a_grid=True),
+        additions=["mask"] if masked else [],
+        reads=both.reads // 2,
+        writes=0,
+    )
+
+
 def _workloads(size: str, device: str) -> list[Workload]:
     shape, vocabulary, dtype = _SIZES[device, size]
     case = _case(shape_name((*shape, vocabulary)), shape, vocabulary, dtype)
@@ -177,7 +228,8 @@ def _workloads(size: str, device: str) -> list[Workload]:
     # It is all that some fused peers give, and those need a GPU.
     name = f"{case.name}, log-probs alone"
     alone = replace(both, name=name, drive=_logprobs_alone, exact=_exact_logprobs)
-    return [both] if (device, size) == ("cpu", "full") else [both, alone]
+    found = [both] if (device, size) == ("cpu", "full") else [both, alone]
+    return found + [_forward(both, masked) for masked in (False, True) if size == "full"]
 
 
 RECORDS = [

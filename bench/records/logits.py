@@ -40,7 +40,7 @@ from .model import real_logits
 F64, F32, BF16, F16 = FLOATS
 QWEN_VOCABULARY = 151_936
 _ROWS = {"cpu": {"small": 16, "full": 256}, "cuda": {"small": 256, "full": 8192}}
-_ADDITIONS = ("dtype", "ignore_index", "inplace_backward")
+_ADDITIONS = ("dtype", "ignore_index", "inplace_backward", "logit_scale", "softcap", "mask")
 
 Sample = Callable[[Context], tuple[Tensor, Tensor]]
 """Makes logits and labels."""
@@ -272,7 +272,9 @@ def _described_cases(subject: _Subject) -> Iterator[Case]:
         value = subject.exact(*subject.arguments(logits, labels), **more)
         labels = exact.any_labels(logits) if labels is None else labels
         seeds = ordinary.both_upstreams(upstreams, value, int(not subject.logprobs))
-        keywords = {name: more[name] for name in ("temperature", "ignore_index") if name in more}
+        keywords = {
+            name: given for name, given in more.items() if name not in ("dtype", "chunk_size")
+        }
         return value, {"logits": exact.token_stats_gradient(logits, labels, *seeds, **keywords)}
 
     def by_batch(case: Case) -> Case:
@@ -302,6 +304,8 @@ def _described_cases(subject: _Subject) -> Iterator[Case]:
     else:
         yield from series.cases(description)
         yield from vocabulary.described(description)
+    if subject is _TOKEN_STATS:
+        yield from ordinary.with_options(description)
 
 
 def _large_model_cases(subject: _Subject) -> Iterator[Case]:
@@ -318,6 +322,10 @@ def _large_model_cases(subject: _Subject) -> Iterator[Case]:
         shardable.append(subject.backward("ignored labels", F32, _padded(F32), ignore_index=-100))
     if subject is _TOKEN_STATS:
         shardable.append(subject.backward("at 0.7", F32, _random((3, 97), F32), temperature=0.7))
+        capped = subject.backward(
+            "a soft cap", F32, _random((3, 97), F32), softcap=2.0, logit_scale=0.5
+        )
+        shardable.append(capped)
     yield from vocabulary.cases(shardable)
 
 
@@ -414,6 +422,15 @@ def _in_place(shape: Shape, dtype: torch.dtype) -> Workload:
     )
 
 
+def _half_masked(whole: Workload) -> Workload:
+    def inputs(context: Context) -> Call:
+        logits, labels = whole.inputs(context).args
+        return Call(logits, labels, mask=ordinary.half_masked(labels))
+
+    name = f"{whole.name}, half masked"
+    return replace(whole, name=name, inputs=inputs, additions=["mask"], reads=whole.reads // 2)
+
+
 def _workloads(subject: _Subject, size: str, device: str) -> list[Workload]:
     rows = _ROWS[device][size]
 
@@ -431,6 +448,12 @@ def _workloads(subject: _Subject, size: str, device: str) -> list[Workload]:
             at(rows, F32, subject.forward),
             at(1, BF16, subject.forward),
         ]
+    if size == "full" and subject is _TOKEN_STATS:
+        found += [
+            at(rows, BF16, make, ", soft cap", softcap=30.0)
+            for make in (subject.forward, subject.backward)
+        ]
+        found.append(_half_masked(found[0]))
     return found
 
 

@@ -17,9 +17,11 @@ from torch import Tensor, nn
 from assay_catalog import Floats, Number, OneOf, Size, series
 from assay_catalog.context import Context
 from assay_catalog.description import Description
+from assay_catalog.layouts import FSDP2
 from assay_catalog.record import (
     FLOATS,
     INVALID,
+    TWO_OR_MORE,
     Bound,
     Call,
     Case,
@@ -596,7 +598,8 @@ def _large_model(
 
 
 def _sample(weight: Tensor, step: int) -> Tensor:
-    return weight.reshape(-1)[::step].clone()
+    whole = weight.full_tensor() if hasattr(weight, "full_tensor") else weight
+    return whole.reshape(-1)[::step].clone()
 
 
 def _sampled_cycle(step: int, patches: Function, model: Any) -> list[Tensor]:
@@ -670,9 +673,34 @@ def _timed(
     )
 
 
+def _sharded(whole: Workload) -> Workload:
+    """The plain model stays beside its sharded copy, for the exact version."""
+
+    def inputs(context: Context) -> Call:
+        (model,) = whole.inputs(replace(context, rank=0)).args
+        return Call(FSDP2.apply(copy.deepcopy(model), context), model)
+
+    assert whole.exact is not None
+    right = whole.exact
+    return replace(
+        whole,
+        name=f"{whole.name}, {FSDP2.name}",
+        inputs=inputs,
+        drive=lambda patches, sharded, _: whole.drive(patches, sharded),
+        exact=lambda _, model: right(model),
+        timed=lambda patches, sharded, _: _cycle(patches, sharded),
+        worlds=TWO_OR_MORE,
+        mesh=FSDP2.mesh,
+        reads=0,
+        writes=0,
+        peers={},
+    )
+
+
 def _workloads(size: str, device: str, dtype: torch.dtype = BF16) -> list[Workload]:
     name = "7M" if size == "small" else "1B" if device == "cuda" else "135M"
-    return [_timed(f"{name} parameters", _SIZES[name], _RANK, dtype, 101)]
+    whole = _timed(f"{name} parameters", _SIZES[name], _RANK, dtype, 101)
+    return [whole, _sharded(whole)]
 
 
 def _shaped(shape: Shape, dtype: torch.dtype) -> list[Workload]:

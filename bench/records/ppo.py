@@ -96,7 +96,7 @@ def _first_steps(start: Function, job: _Job) -> list[dict[str, float]]:
 def _exact(job: _Job) -> Any:
     causal = models.transformers().AutoModelForCausalLM
     model = causal.from_pretrained(job.folder, dtype=torch.float32)
-    model = _example().add_adapters(model).eval().to(job.device)
+    model = _example().seed_adapters(_example().add_adapters(model)).eval().to(job.device)
     return exact.steps(model, job.tokens, _example().RESPONSE, job.rank)
 
 

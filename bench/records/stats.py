@@ -56,7 +56,7 @@ _DTYPES = "float32 statistics and a float64 count"
 
 
 @cache
-def _accelerator() -> Any:
+def the_accelerator() -> Any:
     from accelerate import Accelerator
 
     return Accelerator()
@@ -276,7 +276,7 @@ def _widened(utility: Function, accelerator: Any, xs: Tensor, mask: Tensor | Non
 
 def _statistics_case(name: str, dtype: torch.dtype, sample: Sample, **fields: Any) -> Case:
     fields = {"drive": _widened, "replicated": _whole} | fields
-    return Case(name, lambda context: Call(_accelerator(), *sample(context)), dtype, **fields)
+    return Case(name, lambda context: Call(the_accelerator(), *sample(context)), dtype, **fields)
 
 
 def _statistics_cases() -> Iterator[Case]:
@@ -301,7 +301,7 @@ def _statistics_cases() -> Iterator[Case]:
     yield from _sequence_cases(make, exact.get_global_statistics, 1)
     yield from _described(
         _masked(),
-        lambda **made: Call(_accelerator(), *_with_padding(**made)),
+        lambda **made: Call(the_accelerator(), *_with_padding(**made)),
         drive=_widened,
         replicated=_whole,
     )
@@ -324,7 +324,7 @@ def _statistics_cases() -> Iterator[Case]:
         exact=returns(2**24 + 1),
         divergence=_ROUNDS_COUNT,
     )
-    yield Case("a list", lambda context: Call(_accelerator(), [1.0]), raises=AttributeError)
+    yield Case("a list", lambda context: Call(the_accelerator(), [1.0]), raises=AttributeError)
     yield from _alone_and_on_ranks(
         [
             make("no mask", F32, lambda context: (context.normal([3, 41]), None)),
@@ -346,7 +346,9 @@ def _whiten_case(
     name: str, dtype: torch.dtype, sample: Sample, shift_mean: bool = True, **fields: Any
 ) -> Case:
     def inputs(context: Context) -> Call:
-        return Call(*sample(context), shift_mean, _accelerator() if dist.is_initialized() else None)
+        return Call(
+            *sample(context), shift_mean, the_accelerator() if dist.is_initialized() else None
+        )
 
     return Case(name, inputs, dtype, **fields)
 
@@ -360,7 +362,7 @@ def _whiten_cases() -> Iterator[Case]:
         return utility(xs.detach().requires_grad_(), *args).requires_grad
 
     def described(shift_mean: bool, **made: Any) -> Call:
-        accelerator = _accelerator() if dist.is_initialized() else None
+        accelerator = the_accelerator() if dist.is_initialized() else None
         return Call(*_with_padding(**made), shift_mean, accelerator)
 
     def unmasked(context: Context) -> tuple[Tensor, None]:
@@ -426,7 +428,7 @@ def _moments_case(
 ) -> Case:
     state, fields = fields.pop("state", {}), _STREAM | fields
     return Case(
-        name, lambda context: Call(_accelerator(), batches(context), **state), dtype, **fields
+        name, lambda context: Call(the_accelerator(), batches(context), **state), dtype, **fields
     )
 
 
@@ -442,7 +444,7 @@ def _moments_cases() -> Iterator[Case]:
         ends = [xs.shape[dim] * step**2 // updates**2 for step in range(1, updates)]
         *batches, last = xs.tensor_split(ends, dim)
         last = last if last_batch == "as drawn" else torch.full_like(last, 2.5)
-        return Call(_accelerator(), [*batches, last])
+        return Call(the_accelerator(), [*batches, last])
 
     def one_sample(context: Context) -> list[Tensor]:
         return [torch.full([int(context.rank == 0)], 5.0, device=context.device)]

@@ -55,17 +55,18 @@ struct RowPlan {
   int64_t blocks() const { return divide_up(tasks, kBlockThreads / team_threads); }
 };
 
-// The plan depends on the shape alone, not on the GPU, so that every rank sums in the same order.
-// Rows must not be empty.
+// How a row is cut depends on its length alone, and so do the bits of its sums: not on the GPU, nor
+// on the other rows. Rows must not be empty.
 template <typename T>
 RowPlan plan_rows(int64_t rows, int64_t length) {
-  // About four waves on an H100, so that a ragged last wave costs little.
-  constexpr int64_t kEnoughBlocks = 2048;
+  // Enough batches to outweigh a slice's reduction, and few enough to spread a lone row.
+  constexpr int64_t kBatchesInASlice = 4, kMostSlices = 2048;
   constexpr int64_t kBatch = Team<T, kBlockThreads>::kBatch;
   if (length <= kBatch) return {kWarpSize, 1, kBatch, rows};
 
-  const int64_t wanted = divide_up(kEnoughBlocks, std::max<int64_t>(rows, 1));
-  const int64_t slice_length = divide_up(divide_up(length, kBatch), wanted) * kBatch;
+  const int64_t batches = divide_up(length, kBatch);
+  const int64_t wanted = std::min(kMostSlices, divide_up(batches, kBatchesInASlice));
+  const int64_t slice_length = divide_up(batches, wanted) * kBatch;
   const int64_t slices = divide_up(length, slice_length);
   return {kBlockThreads, static_cast<int>(slices), slice_length, rows * slices};
 }

@@ -5,6 +5,7 @@
 #include <limits>
 
 #include "assay/logits/kernel.h"
+#include "assay/logits/parts.h"
 #include "assay/operator/chunks.h"
 
 // Per-row tensors here keep a last dimension of 1, so that they broadcast against the logits.
@@ -18,12 +19,15 @@ constexpr double kNaN = std::numeric_limits<double>::quiet_NaN();
 // exp of this is 0 even in float64. Clamping to it makes exp(d) * d be 0, not NaN, at -inf.
 constexpr double kWeightless = -1000;
 
+Tensor masked_rows(const Request& request) { return request.scales.unsqueeze(-1) == 0; }
+
 struct Labels {
   explicit Labels(const Request& request) {
     const Tensor labels = request.labels.unsqueeze(-1).to(at::kLong);
     column = labels.clamp(0).clamp_max(request.logits.sym_size(-1) - 1);
     ignored =
         request.ignore_index ? labels == *request.ignore_index : at::zeros_like(labels, at::kBool);
+    if (request.scales.defined()) ignored = ignored | masked_rows(request);
     bad = column != labels;
   }
 
@@ -37,9 +41,38 @@ struct Labels {
   Tensor bad;
 };
 
-Tensor shifted(const Tensor& logits, const Tensor& max, double scale) {
-  Tensor difference = logits.to(max.scalar_type()) - max;
-  return scale == 1 ? difference : difference.mul_(scale);
+// Logits in the accumulation dtype, after the soft cap if there is one.
+Tensor capped(const Request& request, const Tensor& logits) {
+  const Tensor wide = logits.to(request.accumulation_dtype());
+  return request.gain == 0 ? wide : (wide * request.gain).tanh();
+}
+
+Tensor through_cap(const Request& request, const Tensor& logits, const Tensor& grad) {
+  if (request.gain == 0) return grad;
+  // 1 - tanh^2 would cancel where the cap is reached.
+  const Tensor size = (logits.to(grad.scalar_type()) * request.gain).abs();
+  return grad * ((size * -2).exp() * (size.tanh() + 1).square() * request.gain);
+}
+
+// A value for each row, even where they share one.
+Tensor scales_of(const Request& request) {
+  const at::ScalarType dtype = request.accumulation_dtype();
+  if (request.scales.defined()) return request.scales.unsqueeze(-1).to(dtype);
+  const Tensor column = request.logits.slice(-1, 0, 1);
+  return at::full({}, request.scale, column.options().dtype(dtype))
+      .expand_symint(column.sym_sizes());
+}
+
+Tensor shifted(const Request& request, const Tensor& values, const Tensor& max,
+               const Tensor& scales) {
+  Tensor difference = values - max;
+  return request.scale == 1 && !request.scales.defined() ? difference : difference.mul_(scales);
+}
+
+// A CPU sums each short row by itself. Other sums of Torch's have an order that depends on the
+// batch.
+Tensor row_sums(const Tensor& values) {
+  return folded(values, -1, values.is_cpu() ? (1 << 15) - 1 : 1).sum(-1, true);
 }
 
 Tensor per_row_gradient(const Request& request, const Tensor& grad) {
@@ -47,9 +80,16 @@ Tensor per_row_gradient(const Request& request, const Tensor& grad) {
   return at::zeros_like(request.logits.slice(-1, 0, 1), request.accumulation_dtype());
 }
 
+// A NaN in a masked row would reach that row's gradient.
+Request without_masked_rows(Request request) {
+  if (request.scales.defined())
+    request.logits = request.logits.masked_fill(masked_rows(request), 0);
+  return request;
+}
+
 Tensor log_probabilities(const Request& request) {
-  const Tensor max = request.logits.detach().amax(-1, true).to(request.accumulation_dtype());
-  const Tensor below = shifted(request.logits, max, request.scale);
+  const Tensor values = capped(request, request.logits);
+  const Tensor below = shifted(request, values, values.detach().amax(-1, true), scales_of(request));
   return below - below.exp().sum(-1, true).log();
 }
 
@@ -63,22 +103,30 @@ void forward_aten(const Request& request, const Stats& stats, const Tensor& summ
   const Tensor max = summaries.narrow(-1, 0, 1);
   const Tensor rest = summaries.narrow(-1, 1, 1);
   const Tensor weighted = summaries.narrow(-1, 2, 1).zero_();
-  for_each_chunk<2>({request.logits, summaries}, [&](const Tensor& chunk, const Tensor& summary) {
-    const Tensor logits = chunk.to(summary.scalar_type()).contiguous();
-    const auto [peak, peak_column] = logits.max(-1, true);
-    const Tensor below = shifted(logits, peak, request.scale).clamp_min_(kWeightless);
-    const Tensor weights = below.exp().scatter_(-1, peak_column, 0);
-    summary.narrow(-1, 0, 1).copy_(peak);
-    summary.narrow(-1, 1, 1).copy_(weights.sum(-1, true));
-    if (request.with_entropy) summary.narrow(-1, 2, 1).copy_(weights.mul_(below).sum(-1, true));
-  });
+  const Tensor scales = scales_of(request);
+  for_each_chunk<3>({request.logits, summaries, scales},
+                    [&](const Tensor& chunk, const Tensor& summary, const Tensor& scale) {
+                      const Tensor logits = capped(request, chunk).contiguous();
+                      const auto [peak, peak_column] = logits.max(-1, true);
+                      const Tensor below =
+                          shifted(request, logits, peak, scale).clamp_min_(kWeightless);
+                      const Tensor weights = below.exp().scatter_(-1, peak_column, 0);
+                      summary.narrow(-1, 0, 1).copy_(peak);
+                      summary.narrow(-1, 1, 1).copy_(row_sums(weights));
+                      if (request.with_entropy)
+                        summary.narrow(-1, 2, 1).copy_(row_sums(weights.mul_(below)));
+                    });
   rest.masked_fill_(~max.isfinite(), kNaN);
 
   const Tensor log_total = rest.log1p();
   if (request.with_entropy) stats.entropy.unsqueeze(-1).copy_(log_total - weighted / (rest + 1));
+  if (request.with_entropy && request.scales.defined()) {
+    stats.entropy.unsqueeze(-1).masked_fill_(masked_rows(request), 0);
+  }
   if (request.labels.defined()) {
     const Labels labels(request);
-    const Tensor below = shifted(request.logits.gather(-1, labels.column), max, request.scale);
+    const Tensor label = capped(request, request.logits.gather(-1, labels.column));
+    const Tensor below = shifted(request, label, max, scales);
     stats.logprobs.unsqueeze(-1).copy_(labels.apply(below - log_total));
   }
 }
@@ -89,7 +137,7 @@ void backward_aten(const Request& request, const Stats& grads, const Tensor& sum
   const Tensor max = summaries.narrow(-1, 0, 1);
   const Tensor rest = summaries.narrow(-1, 1, 1);
   const Tensor mean = summaries.narrow(-1, 2, 1) / (rest + 1);
-  const Tensor unit = request.scale / (rest + 1);
+  const Tensor scales = scales_of(request), unit = scales / (rest + 1);
   const Tensor grad_entropy = per_row_gradient(request, grads.entropy);
   Tensor grad_logprobs = per_row_gradient(request, grads.logprobs);
   std::optional<Labels> labels;
@@ -100,31 +148,38 @@ void backward_aten(const Request& request, const Stats& grads, const Tensor& sum
     grad_logprobs = labels->apply(grad_logprobs);
   }
 
-  for_each_chunk<5>({request.logits, max, (grad_entropy * mean - grad_logprobs) * unit,
-                     -grad_entropy * unit, grad_logits},
-                    [&](const Tensor& logits, const Tensor& peak, const Tensor& offset,
-                        const Tensor& slope, const Tensor& out) {
-                      const Tensor below =
-                          shifted(logits, peak, request.scale).clamp_min_(kWeightless);
-                      const Tensor weights = below.exp();
-                      out.copy_(below.mul_(slope).add_(offset).mul_(weights));
-                    });
-  if (!labels) return;
-
-  const Tensor below = shifted(request.logits.gather(-1, labels->column), max, request.scale)
-                           .clamp_min_(kWeightless);
-  const Tensor at_label =
-      (grad_logprobs * (rest - below.expm1()) - grad_entropy * below.exp() * (below - mean)) * unit;
-  grad_logits.scatter_(-1, labels->column,
-                       at::where(elsewhere, grad_logits.gather(-1, labels->column),
-                                 at_label.to(grad_logits.scalar_type())));
-  if (request.ignore_index) grad_logits.masked_fill_(labels->ignored & (grad_entropy == 0), 0);
+  for_each_chunk<6>(
+      {request.logits, max, scales, (grad_entropy * mean - grad_logprobs) * unit,
+       -grad_entropy * unit, grad_logits},
+      [&](const Tensor& logits, const Tensor& peak, const Tensor& scale, const Tensor& offset,
+          const Tensor& slope, const Tensor& out) {
+        const Tensor below =
+            shifted(request, capped(request, logits), peak, scale).clamp_min_(kWeightless);
+        const Tensor weights = below.exp();
+        out.copy_(through_cap(request, logits, below.mul_(slope).add_(offset).mul_(weights)));
+      });
+  if (labels) {
+    const Tensor label = request.logits.gather(-1, labels->column);
+    const Tensor below =
+        shifted(request, capped(request, label), max, scales).clamp_min_(kWeightless);
+    const Tensor at_label = through_cap(
+        request, label,
+        (grad_logprobs * (rest - below.expm1()) - grad_entropy * below.exp() * (below - mean)) *
+            unit);
+    grad_logits.scatter_(-1, labels->column,
+                         at::where(elsewhere, grad_logits.gather(-1, labels->column),
+                                   at_label.to(grad_logits.scalar_type())));
+    if (request.ignore_index) grad_logits.masked_fill_(labels->ignored & (grad_entropy == 0), 0);
+  }
+  if (request.scales.defined()) grad_logits.masked_fill_(masked_rows(request), 0);
 }
 
-Stats forward_composite(const Request& request) {
+Stats forward_composite(const Request& given) {
+  const Request request = without_masked_rows(given);
   Stats stats;
   if (request.with_entropy) {
     stats.entropy = entropy_of(log_probabilities(request)).squeeze(-1).to(request.dtype);
+    if (request.scales.defined()) stats.entropy = stats.entropy.masked_fill(request.scales == 0, 0);
   }
   if (request.labels.defined()) {
     const Labels labels(request);
@@ -137,7 +192,8 @@ Stats forward_composite(const Request& request) {
   return stats;
 }
 
-Tensor backward_composite(const Request& request, const Stats& grads) {
+Tensor backward_composite(const Request& given, const Stats& grads) {
+  const Request request = without_masked_rows(given);
   const Tensor logp = log_probabilities(request);
   const Tensor p = logp.exp();
   const Tensor grad_entropy = per_row_gradient(request, grads.entropy);
@@ -151,7 +207,9 @@ Tensor backward_composite(const Request& request, const Stats& grads) {
     // Only the NaN is masked: elsewhere the result still has a derivative in grad_entropy.
     grad = grad.masked_fill(labels.ignored & (grad_entropy == 0) & grad.isnan(), 0);
   }
-  return (grad * request.scale).to(request.logits.scalar_type());
+  if (request.scales.defined()) grad = grad.masked_fill(masked_rows(request), 0);
+  return through_cap(request, request.logits, grad * scales_of(request))
+      .to(request.logits.scalar_type());
 }
 
 }  // namespace assay::logits

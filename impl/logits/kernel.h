@@ -20,6 +20,10 @@ struct Inputs {
   bool has_ignore_index = false;
   int64_t ignore_index = 0;
   double scale = 1;  // 1 / temperature, between 1e-20 and 1e20.
+  // If not null, each row's own. A row with 0 is masked, and one with NaN gives NaN.
+  const double* scales = nullptr;
+  // If not 0, a logit x stands for tanh(gain * x), in summaries too. The scale has the cap in it.
+  double gain = 0;
 };
 
 struct ForwardArgs {
@@ -49,5 +53,6 @@ void backward_cpu(const BackwardArgs& args);
 size_t forward_cuda_workspace_bytes(const ForwardArgs& args);
 void forward_cuda(const ForwardArgs& args, void* workspace, void* stream);
 void backward_cuda(const BackwardArgs& args, void* stream);
+bool is_capturing_cuda(void* stream);
 
 }  // namespace assay::logits

@@ -23,10 +23,30 @@ using cuda::kWarpSize;
 using cuda::RowPlan;
 
 // The most blocks that fit on a multiprocessor without spilling registers.
+template <typename T, typename Cap>
+constexpr int kForwardBlocks = sizeof(T) == 8               ? 2
+                               : std::is_same_v<Cap, NoCap> ? 4
+                                                            : 3;
+template <typename T, typename Cap>
+constexpr int kBackwardBlocks = sizeof(T) == 8 || !std::is_same_v<Cap, NoCap> ? 2 : 3;
+
+template <typename Real>
+struct SoftCap {
+  Real gain;
+
+  // 1 - tanh^2 would cancel where the cap is reached.
+  __device__ Capped<Real> operator()(Real logit) const {
+    using Power = Exponential<Real>;
+    const Real scaled = logit * gain, value = std::tanh(scaled), above = 1 + std::abs(value);
+    const Real power = Power::flushed(std::abs(scaled) * static_cast<Real>(-2 * Power::kPerNat));
+    return {value, power * gain * above * above};
+  }
+};
+
 template <typename T>
-constexpr int kForwardBlocks = sizeof(T) == 8 ? 2 : 4;
-template <typename T>
-constexpr int kBackwardBlocks = sizeof(T) == 8 ? 2 : 3;
+__device__ Wide<T> rate_of(const Inputs& in, int64_t row) {
+  return static_cast<Wide<T>>(scale_of(in, row) * Exponential<Wide<T>>::kPerNat);
+}
 
 template <typename T>
 using Summary = RowSummary<Wide<T>>;
@@ -61,74 +81,103 @@ __device__ cuda::VectorReader<T> read_row(const Rows& logits, int64_t row, int o
   return {logits.row<T>(row), logits.length, logits.step, origin, minus_infinity<T>()};
 }
 
+// Of the vector at column `first`. The padding after the row's end must stay at -inf.
+template <typename T>
+__device__ __forceinline__ void add_capped(RunningSummary<Wide<T>>& running,
+                                           const cuda::Vector<T>& vector, int64_t first,
+                                           int64_t length, SoftCap<Wide<T>> cap) {
+  using Wider = cuda::Vector<Wide<T>>;
+  constexpr int kSize = cuda::Vector<T>::kSize;
+  const int present = length - first < kSize ? static_cast<int>(length - first) : kSize;
+  Wider capped[kSize / Wider::kSize];
+#pragma unroll
+  for (int i = 0; i < kSize; ++i) {
+    const Wide<T> value = cap(widen(vector.element(i))).value;
+    capped[i / Wider::kSize].packets[i % Wider::kSize].value =
+        i < present ? value : minus_infinity<Wide<T>>();
+  }
+  running.add(capped);
+}
+
 // Finishes each row that is one slice. Otherwise leaves each slice's summary in `partials`.
-template <typename T, int kThreads>
-__global__ void __launch_bounds__(kBlockThreads, kForwardBlocks<T>)
-    summarise_slices(const ForwardArgs args, const RowPlan plan, const Wide<T> rate,
+template <typename T, int kThreads, typename Cap>
+__global__ void __launch_bounds__(kBlockThreads, (kForwardBlocks<T, Cap>))
+    summarise_slices(const ForwardArgs args, const RowPlan plan, const Cap cap,
                      Summary<T>* partials) {
   using Team = cuda::Team<T, kThreads>;
+  constexpr bool kCaps = !std::is_same_v<Cap, NoCap>;
   for (int64_t task = Team::index(); task < plan.tasks; task += Team::count()) {
     const Slice slice = Slice::of(plan, task, args.in.logits.length);
-    RunningSummary<T> running(rate);
+    RunningSummary<std::conditional_t<kCaps, Wide<T>, T>> running(rate_of<T>(args.in, slice.row));
     if (!can_skip(args, slice.row)) {
       const auto reader = read_row<T>(args.in.logits, slice.row);
       for (int64_t first = slice.begin + Team::member() * cuda::Vector<T>::kSize; first < slice.end;
            first += Team::kBatch) {
         cuda::Vector<T> batch[kBatchVectors];
         reader.template read<Team::kSpacing>(first, batch);
-        running.add(batch);
+        if constexpr (kCaps) {
+#pragma unroll
+          for (int v = 0; v < kBatchVectors; ++v) {
+            add_capped(running, batch[v], first + v * Team::kSpacing, args.in.logits.length, cap);
+          }
+        } else {
+          running.add(batch);
+        }
       }
     }
-    const Summary<T> summary =
-        Team::reduce(running.summary(), Merge<Wide<T>>{static_cast<Wide<T>>(args.in.scale)});
+    const Summary<T> summary = Team::reduce(
+        running.summary(), Merge<Wide<T>>{static_cast<Wide<T>>(scale_of(args.in, slice.row))});
     if (Team::member() != 0) continue;
     if (plan.slices == 1) {
-      finish_row<T>(args, slice.row, summary);
+      finish_row<T>(args, slice.row, summary, cap);
     } else {
       partials[task] = summary;
     }
   }
 }
 
-// A block for each row. A second launch needs no counter in the workspace, and so no memset.
-template <typename T>
+// A warp for each row. A second launch needs no counter in the workspace, and so no memset.
+template <typename T, typename Cap>
 __global__ void __launch_bounds__(kBlockThreads)
-    merge_slices(const ForwardArgs args, const int slices, const Summary<T>* partials) {
-  using Team = cuda::Team<T, kBlockThreads>;
-  const Merge<Wide<T>> combine{static_cast<Wide<T>>(args.in.scale)};
+    merge_slices(const ForwardArgs args, const int slices, const Cap cap,
+                 const Summary<T>* partials) {
+  using Team = cuda::Team<T, kWarpSize>;
   for (int64_t row = Team::index(); row < args.in.logits.count; row += Team::count()) {
+    const Merge<Wide<T>> combine{static_cast<Wide<T>>(scale_of(args.in, row))};
     Summary<T> summary;
-    for (int slice = Team::member(); slice < slices; slice += kBlockThreads) {
+    for (int slice = Team::member(); slice < slices; slice += kWarpSize) {
       summary = combine(summary, partials[row * slices + slice]);
     }
     summary = Team::reduce(summary, combine);
-    if (Team::member() == 0) finish_row<T>(args, row, summary);
+    if (Team::member() == 0) finish_row<T>(args, row, summary, cap);
   }
 }
 
 // Replaces logits by their gradients. The slope is per unit of Exponential's exponent.
 // Subnormal powers are kept, because a large incoming gradient can scale them back into range.
-template <typename T>
+template <typename T, typename Cap>
 __device__ __forceinline__ void differentiate(cuda::Vector<T>& vector,
-                                              const RowGradient<Wide<T>>& gradient, Wide<T> rate) {
+                                              const RowGradient<Wide<T>>& gradient, Wide<T> rate,
+                                              Cap cap) {
   using Packet = cuda::Packet<T>;
 #pragma unroll
   for (Packet& packet : vector.packets) {
     Wide<T> values[Packet::kSize];
 #pragma unroll
     for (int i = 0; i < Packet::kSize; ++i) {
-      const Wide<T> exponent = exponent_of(packet.wide(i), gradient.max, rate);
-      values[i] =
-          Exponential<Wide<T>>::of(exponent) * (gradient.offset + gradient.slope * exponent);
+      const Capped<Wide<T>> logit = cap(packet.wide(i));
+      const Wide<T> exponent = exponent_of(logit.value, gradient.max, rate);
+      values[i] = Exponential<Wide<T>>::of(exponent) *
+                  (gradient.offset + gradient.slope * exponent) * logit.slope;
     }
     packet = Packet::rounded(values);
   }
 }
 
 // Vectors are aligned to the gradient, since a load can be realigned and a store cannot.
-template <typename T, int kThreads>
-__global__ void __launch_bounds__(kBlockThreads, kBackwardBlocks<T>)
-    write_gradients(const BackwardArgs args, const RowPlan plan, const Wide<T> rate) {
+template <typename T, int kThreads, typename Cap>
+__global__ void __launch_bounds__(kBlockThreads, (kBackwardBlocks<T, Cap>))
+    write_gradients(const BackwardArgs args, const RowPlan plan, const Cap cap) {
   using Team = cuda::Team<T, kThreads>;
   using Real = Wide<T>;
   constexpr int kSize = cuda::Vector<T>::kSize;
@@ -146,14 +195,15 @@ __global__ void __launch_bounds__(kBlockThreads, kBackwardBlocks<T>)
       continue;
     }
 
-    RowGradient<Real> gradient = begin_row<T, Real>(args, slice.row);
+    RowGradient<Real> gradient = begin_row<T, Real>(args, slice.row, cap);
+    const Real rate = rate_of<T>(args.in, slice.row);
     gradient.slope *= static_cast<Real>(1 / Exponential<Real>::kPerNat);
     const auto reader = read_row<T>(args.in.logits, slice.row, writer.origin());
     for (int64_t first = start; first < slice.end; first += Team::kBatch) {
       cuda::Vector<T> batch[kBatchVectors];
       reader.template read<Team::kSpacing>(first, batch);
 #pragma unroll
-      for (auto& vector : batch) differentiate(vector, gradient, rate);
+      for (auto& vector : batch) differentiate(vector, gradient, rate, cap);
       writer.template write<Team::kSpacing>(first, batch);
     }
 
@@ -171,31 +221,31 @@ RowPlan plan_for(const Inputs& in) {
   return cuda::plan_rows<T>(in.logits.count, in.logits.length);
 }
 
-template <typename T>
-Wide<T> rate_for(const Inputs& in) {
-  return static_cast<Wide<T>>(in.scale * Exponential<Wide<T>>::kPerNat);
-}
-
-template <typename T>
-void forward(const ForwardArgs& args, void* workspace, cudaStream_t stream) {
+template <typename T, typename Cap>
+void forward(const ForwardArgs& args, Cap cap, void* workspace, cudaStream_t stream) {
   const RowPlan plan = plan_for<T>(args.in);
   auto* const partials = static_cast<Summary<T>*>(workspace);
-  const auto kernel = plan.team_threads == kWarpSize ? summarise_slices<T, kWarpSize>
-                                                     : summarise_slices<T, kBlockThreads>;
-  cuda::launch("logits forward", kernel, plan.blocks(), kBlockThreads, stream, args, plan,
-               rate_for<T>(args.in), partials);
+  const auto kernel = plan.team_threads == kWarpSize ? summarise_slices<T, kWarpSize, Cap>
+                                                     : summarise_slices<T, kBlockThreads, Cap>;
+  cuda::launch("logits forward", kernel, plan.blocks(), kBlockThreads, stream, args, plan, cap,
+               partials);
   if (plan.slices == 1) return;
-  cuda::launch("logits forward", merge_slices<T>, args.in.logits.count, kBlockThreads, stream, args,
-               plan.slices, partials);
+  const int64_t blocks = cuda::divide_up(args.in.logits.count, kBlockThreads / kWarpSize);
+  cuda::launch("logits forward", merge_slices<T, Cap>, blocks, kBlockThreads, stream, args,
+               plan.slices, cap, partials);
 }
 
-template <typename T>
-void backward(const BackwardArgs& args, cudaStream_t stream) {
+template <typename T, typename Cap>
+void backward(const BackwardArgs& args, Cap cap, cudaStream_t stream) {
   const RowPlan plan = plan_for<T>(args.in);
-  const auto kernel = plan.team_threads == kWarpSize ? write_gradients<T, kWarpSize>
-                                                     : write_gradients<T, kBlockThreads>;
-  cuda::launch("logits backward", kernel, plan.blocks(), kBlockThreads, stream, args, plan,
-               rate_for<T>(args.in));
+  const auto kernel = plan.team_threads == kWarpSize ? write_gradients<T, kWarpSize, Cap>
+                                                     : write_gradients<T, kBlockThreads, Cap>;
+  cuda::launch("logits backward", kernel, plan.blocks(), kBlockThreads, stream, args, plan, cap);
+}
+
+template <typename T, typename Body>
+void visit_cap(const Inputs& in, const Body& body) {
+  in.gain == 0 ? body(NoCap()) : body(SoftCap<Wide<T>>{static_cast<Wide<T>>(in.gain)});
 }
 
 }  // namespace
@@ -209,14 +259,23 @@ size_t forward_cuda_workspace_bytes(const ForwardArgs& args) {
 
 void forward_cuda(const ForwardArgs& args, void* workspace, void* stream) {
   visit_dtype(args.in.logits.dtype, [&]<typename T>(std::type_identity<T>) {
-    forward<T>(args, workspace, static_cast<cudaStream_t>(stream));
+    visit_cap<T>(args.in, [&](auto cap) {
+      forward<T>(args, cap, workspace, static_cast<cudaStream_t>(stream));
+    });
   });
 }
 
 void backward_cuda(const BackwardArgs& args, void* stream) {
   visit_dtype(args.in.logits.dtype, [&]<typename T>(std::type_identity<T>) {
-    backward<T>(args, static_cast<cudaStream_t>(stream));
+    visit_cap<T>(args.in,
+                 [&](auto cap) { backward<T>(args, cap, static_cast<cudaStream_t>(stream)); });
   });
+}
+
+bool is_capturing_cuda(void* stream) {
+  cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
+  const cudaError_t error = cudaStreamIsCapturing(static_cast<cudaStream_t>(stream), &status);
+  return error != cudaSuccess || status != cudaStreamCaptureStatusNone;
 }
 
 }  // namespace assay::logits

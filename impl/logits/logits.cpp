@@ -62,10 +62,10 @@ Tensor get_category_distribution_entropy(c10::SymInt bsz, const Tensor& logits,
 
 std::tuple<Tensor, Tensor> token_stats(const Tensor& logits, const Tensor& labels,
                                        double temperature, std::optional<int64_t> ignore_index,
-                                       std::optional<at::ScalarType> dtype, bool inplace_backward) {
-  const double scale = logits::scale_of("token_stats", temperature);
+                                       std::optional<at::ScalarType> dtype, bool inplace_backward,
+                                       const LogitOptions& options) {
   Request request = request_for("token_stats", logits, labels, ignore_index, dtype);
-  request.scale = scale;
+  logits::add_options("token_stats", request, temperature, options);
   request.inplace_backward = inplace_backward;
   request.with_entropy = true;
   auto [logprobs, entropy] = softmax_stats(request);
@@ -91,9 +91,17 @@ TORCH_LIBRARY_FRAGMENT(assay, library) {
       get_category_distribution_entropy);
   define(
       "token_stats(Tensor logits, Tensor labels, *, float temperature=1.0, "
-      "int? ignore_index=None, ScalarType? dtype=None, bool inplace_backward=False) -> (Tensor, "
-      "Tensor)",
-      token_stats);
+      "int? ignore_index=None, ScalarType? dtype=None, bool inplace_backward=False, "
+      "float logit_scale=1.0, float? softcap=None, Tensor? temperatures=None, Tensor? mask=None) "
+      "-> (Tensor, Tensor)",
+      +[](const Tensor& logits, const Tensor& labels, double temperature,
+          std::optional<int64_t> ignore_index, std::optional<at::ScalarType> dtype,
+          bool inplace_backward, double logit_scale, std::optional<double> softcap,
+          const std::optional<Tensor>& temperatures, const std::optional<Tensor>& mask) {
+        return token_stats(
+            logits, labels, temperature, ignore_index, dtype, inplace_backward,
+            {logit_scale, softcap, temperatures.value_or(Tensor()), mask.value_or(Tensor())});
+      });
 }
 
 }  // namespace assay

@@ -12,6 +12,18 @@
 // backward pass write the gradient over contiguous logits.
 namespace assay {
 
+// More that can be said of the logits x, which stand for softcap * tanh(logit_scale * x / softcap).
+// The tensors are broadcast against the labels, and get no gradient.
+struct LogitOptions {
+  double logit_scale = 1;
+  std::optional<double> softcap;
+  // Each row's own, which multiplies the common one. One out of range throws on the CPU, and gives
+  // NaN elsewhere.
+  at::Tensor temperatures;
+  // A row under a 0 gives zeros and no gradient. Its logits, label and temperature may be anything.
+  at::Tensor mask;
+};
+
 // The entropy of each row, in nats. `chunk_size` is checked, and has no effect on the result.
 at::Tensor entropy_from_logits(const at::Tensor& logits, int64_t chunk_size = 1,
                                std::optional<at::ScalarType> dtype = std::nullopt,
@@ -36,14 +48,16 @@ std::tuple<at::Tensor, at::Tensor> token_stats(const at::Tensor& logits, const a
                                                double temperature = 1.0,
                                                std::optional<int64_t> ignore_index = std::nullopt,
                                                std::optional<at::ScalarType> dtype = std::nullopt,
-                                               bool inplace_backward = false);
+                                               bool inplace_backward = false,
+                                               const LogitOptions& options = {});
 
 // token_stats of linear(hidden, weight, bias), which holds only a few columns of the logits at a
-// time, and computes them again for the gradient. It has no second derivative.
+// time, and computes them again for the gradient. It has no second derivative. With a mask it waits
+// for the device once, unless a graph is being captured.
 std::tuple<at::Tensor, at::Tensor> token_stats_from_hidden(
     const at::Tensor& hidden, const at::Tensor& weight, const at::Tensor& labels,
     const std::optional<at::Tensor>& bias = std::nullopt, double temperature = 1.0,
     std::optional<int64_t> ignore_index = std::nullopt,
-    std::optional<at::ScalarType> dtype = std::nullopt);
+    std::optional<at::ScalarType> dtype = std::nullopt, const LogitOptions& options = {});
 
 }  // namespace assay

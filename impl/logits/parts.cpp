@@ -13,6 +13,7 @@ namespace {
 using at::Tensor;
 
 constexpr double kInfinity = std::numeric_limits<double>::infinity();
+constexpr double kNaN = std::numeric_limits<double>::quiet_NaN();
 constexpr int64_t kIgnored = -1, kBad = -2;
 
 }  // namespace
@@ -22,6 +23,7 @@ RowsInParts::RowsInParts(Request request, int64_t vocabulary) : request_(std::mo
   const Tensor& labels = request_.labels = request_.labels.to(at::kLong);
   ignored_ =
       request_.ignore_index ? labels == *request_.ignore_index : at::zeros_like(labels, at::kBool);
+  if (request_.scales.defined()) ignored_ = ignored_ | (request_.scales == 0);
   bad_ = (labels < 0) | (labels >= vocabulary);
 }
 
@@ -39,26 +41,47 @@ Tensor RowsInParts::summarize(const Tensor& part, int64_t first) const {
   return at::cat({summaries, label_logits}, -1);
 }
 
+Tensor RowsInParts::scaled(const Tensor& values) const {
+  return request_.scales.defined() ? values * request_.scales : values * request_.scale;
+}
+
 // This is `merge` of row_summary.h, on tensors.
-RowsInParts::Whole RowsInParts::merge(const Tensor& parts) const {
+Tensor RowsInParts::join_unrounded(const Tensor& parts) const {
   const auto columns = parts.to(at::kDouble).unbind(-1);
   const Tensor &max = columns[0], empty = max == -kInfinity;
   const auto [top, peak] = max.max(0, true);
-  const Tensor shift = ((max - top) * request_.scale).clamp_min_(-1000), factor = shift.exp();
+  const Tensor shift = scaled(max - top).masked_fill_(empty, -1000).clamp_min_(-1000),
+               factor = shift.exp();
   const Tensor own_rest = columns[1].masked_fill(empty, 0), mass = factor * (own_rest + 1);
-  // In a row of only -inf the shifts are NaN, and through this so is everything else.
-  const Tensor rest = mass.scatter(0, peak, (own_rest * factor).gather(0, peak)).sum(0);
-  const Tensor weighted = (factor * columns[2].masked_fill(empty, 0) + mass * shift).sum(0);
+  const Tensor rest = mass.scatter(0, peak, (own_rest * factor).gather(0, peak));
+  const Tensor weighted = factor * columns[2].masked_fill(empty, 0) + mass * shift;
+  const Tensor sums = folded(at::stack({rest, weighted, columns[3]}, -1), 0);
+  return at::cat({top.unsqueeze(-1), sums}, -1)[0];
+}
 
+Tensor RowsInParts::join(const Tensor& parts) const {
+  return join_unrounded(parts).to(parts.scalar_type());
+}
+
+RowsInParts::Whole RowsInParts::merge(const Tensor& parts) const {
+  const Tensor joined = join_unrounded(parts);
+  const auto columns = joined.unbind(-1);
+  const Tensor &top = columns[0], rest = columns[1].masked_fill_(top == -kInfinity, kNaN);
   const Tensor log_total = rest.log1p();
-  Whole whole{.summaries = at::stack({top[0], rest, weighted}, -1).to(parts.scalar_type())};
-  whole.stats.entropy = (log_total - weighted / (rest + 1)).to(request_.dtype);
-  if (request_.labels.defined()) {
-    whole.stats.logprobs = ((columns[3].sum(0) - top[0]) * request_.scale - log_total)
-                               .masked_fill_(bad_, std::numeric_limits<double>::quiet_NaN())
-                               .masked_fill_(ignored_, 0)
-                               .to(request_.dtype);
+  Whole whole{.summaries = joined.narrow(-1, 0, 3).to(parts.scalar_type()).contiguous()};
+  whole.stats.entropy = (log_total - columns[2] / (rest + 1)).to(request_.dtype);
+  if (request_.scales.defined()) whole.stats.entropy.masked_fill_(request_.scales == 0, 0);
+  if (!request_.labels.defined()) return whole;
+
+  Tensor label = columns[3];
+  if (request_.gain != 0) {  // The maximum of one logit is its capped value, to the bit.
+    const Tensor alone = label.unsqueeze(-1).to(parts.scalar_type());
+    label = logits::summarize({.logits = alone, .gain = request_.gain}).select(-1, 0);
   }
+  whole.stats.logprobs = (scaled(label - top) - log_total)
+                             .masked_fill_(bad_, kNaN)
+                             .masked_fill_(ignored_, 0)
+                             .to(request_.dtype);
   return whole;
 }
 
@@ -75,6 +98,15 @@ Tensor RowsInParts::differentiate(const Tensor& part, int64_t first, const Stats
     request.ignore_index = kIgnored;
   }
   return logits::differentiate(request, grads, summaries);
+}
+
+Tensor folded(Tensor values, int64_t dim, int64_t length) {
+  for (int64_t size = values.size(dim); size > length; size -= size / 2) {
+    const Tensor last = values.narrow(dim, size - size / 2, size / 2);
+    const Tensor sums = values.narrow(dim, 0, size / 2) + last;
+    values = size % 2 == 0 ? sums : at::cat({sums, values.narrow(dim, size / 2, 1)}, dim);
+  }
+  return values;
 }
 
 void refuse_second_derivative(const char* name) {

@@ -14,6 +14,9 @@ class RowsInParts {
   // For each row of the columns from `first`: its summary, then its label's logit or else 0.
   at::Tensor summarize(const at::Tensor& part, int64_t first) const;
 
+  // The summaries of several parts, stacked, as that of one.
+  at::Tensor join(const at::Tensor& parts) const;
+
   struct Whole {
     Stats stats;
     at::Tensor summaries;
@@ -25,9 +28,16 @@ class RowsInParts {
                            const at::Tensor& summaries) const;
 
  private:
+  at::Tensor join_unrounded(const at::Tensor& parts) const;
+  at::Tensor scaled(const at::Tensor& values) const;
+
   Request request_;
   at::Tensor ignored_, bad_;
 };
+
+// Adds the last half of a dimension to the first, until at most `length` is left. Unlike Torch's
+// sums, that has an order which depends on nothing but that dimension.
+at::Tensor folded(at::Tensor values, int64_t dim, int64_t length = 1);
 
 // For a backward pass that is not itself differentiable.
 void refuse_second_derivative(const char* name);

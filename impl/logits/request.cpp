@@ -1,7 +1,9 @@
 #include "assay/logits/request.h"
 
 #include <ATen/ATen.h>
+#include <ATen/ExpandUtils.h>
 
+#include <limits>
 #include <vector>
 
 #include "assay/operator/storage.h"
@@ -11,6 +13,25 @@ namespace assay::logits {
 namespace {
 
 using at::Tensor;
+
+// Within this range a scale, and distances scaled by it, stay far from float32's limits.
+constexpr double kLeast = 1e-20, kMost = 1e20;
+
+Tensor for_each_row(const char* name, const char* what, const Tensor& values,
+                    const Request& request) {
+  const Tensor& logits = request.logits;
+  const auto rows = logits.sym_sizes().slice(0, logits.dim() - 1);
+  // As in Torch's own arithmetic, a single number may stay on the CPU.
+  const bool is_near = values.device() == logits.device() || (values.dim() == 0 && values.is_cpu());
+  TORCH_CHECK(is_near && !values.is_complex() && at::is_expandable_to(values.sym_sizes(), rows),
+              name, ": needs ", what, " on ", logits.device(),
+              " that broadcasts to the labels' shape ", rows, ", got ", values.sym_sizes(), " in ",
+              values.scalar_type(), " on ", values.device());
+  check_storage(name, what, values);
+  return values.detach()
+      .to(logits.device(), values.scalar_type(), /*non_blocking=*/true)
+      .expand_symint(rows);
+}
 
 void check_integers(const char* name, const Tensor& labels) {
   TORCH_CHECK(labels.scalar_type() == at::kLong || labels.scalar_type() == at::kInt, name,
@@ -80,11 +101,40 @@ void add_labels(const char* name, Request& request, const Tensor& labels,
   request.ignore_index = ignore_index;
 }
 
-double scale_of(const char* name, double temperature) {
-  // Within this range the scale, and distances scaled by it, stay far from float32's limits.
-  TORCH_CHECK_VALUE(temperature >= 1e-20 && temperature <= 1e20, name,
-                    ": temperature must be positive, from 1e-20 to 1e20, got ", temperature);
-  return 1 / temperature;
+void add_options(const char* name, Request& request, double temperature,
+                 const LogitOptions& options) {
+  const auto check = [&](const char* what, double value) {
+    TORCH_CHECK_VALUE(value >= kLeast && value <= kMost, name, ": ", what,
+                      " must be positive, from 1e-20 to 1e20, got ", value);
+  };
+  check("temperature", temperature);
+  check("logit_scale", options.logit_scale);
+  if (options.softcap) {
+    check("softcap", *options.softcap);
+    request.gain = options.logit_scale / *options.softcap;
+    check("logit_scale over softcap", request.gain);
+  }
+  const double factor = options.softcap.value_or(options.logit_scale);
+  check("temperature over logit_scale or softcap", temperature / factor);
+  request.scale = 1 / temperature * factor;
+
+  if (options.temperatures.defined()) {
+    TORCH_CHECK_NOT_IMPLEMENTED(
+        !options.temperatures.requires_grad() || !at::GradMode::is_enabled(), name,
+        ": has no gradient for the temperature; detach it, or divide the logits by it first");
+    const Tensor scales = for_each_row(name, "a temperature", options.temperatures, request)
+                              .to(at::kDouble)
+                              .reciprocal() *
+                          request.scale;
+    request.scales = scales.masked_fill((scales < kLeast) | (scales > kMost),
+                                        std::numeric_limits<double>::quiet_NaN());
+  }
+  if (options.mask.defined()) {
+    const Tensor masked = for_each_row(name, "a mask", options.mask, request) == 0;
+    if (!request.scales.defined())
+      request.scales = at::full_like(masked, request.scale, at::kDouble);
+    request.scales = request.scales.masked_fill(masked, 0);
+  }
 }
 
 }  // namespace assay::logits

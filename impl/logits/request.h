@@ -1,5 +1,6 @@
 #pragma once
 
+#include "assay/logits/logits.h"
 #include "assay/logits/softmax_stats.h"
 
 // The checks of arguments that the public functions share. `name` starts each error.
@@ -16,6 +17,8 @@ Request request_for(const char* name, const at::Tensor& logits, const at::Tensor
 void add_labels(const char* name, Request& request, const at::Tensor& labels,
                 std::optional<int64_t> ignore_index);
 
-double scale_of(const char* name, double temperature);
+// Sets the scale, the scales and the gain. The request has its logits.
+void add_options(const char* name, Request& request, double temperature,
+                 const LogitOptions& options);
 
 }  // namespace assay::logits

@@ -11,8 +11,31 @@
 // which the kernel does its per-row arithmetic.
 namespace assay::logits {
 
+// A logit after the soft cap, and its derivative. `cap(logit)` gives it, with the same bits as in
+// the kernel's loop, so that a label at the peak is at a distance of exactly 0.
+template <typename Real>
+struct Capped {
+  Real value, slope;
+};
+
+struct NoCap {
+  template <typename Real>
+  ASSAY_HOST_DEVICE Capped<Real> operator()(Real logit) const {
+    return {logit, 1};
+  }
+};
+
+ASSAY_HOST_DEVICE inline double scale_of(const Inputs& in, int64_t row) {
+  return in.scales == nullptr ? in.scale : in.scales[row];
+}
+
+ASSAY_HOST_DEVICE inline bool is_masked(const Inputs& in, int64_t row) {
+  return in.scales != nullptr && in.scales[row] == 0;
+}
+
 ASSAY_HOST_DEVICE inline bool is_ignored(const Inputs& in, int64_t row) {
-  return in.labels != nullptr && in.has_ignore_index && in.labels[row] == in.ignore_index;
+  return is_masked(in, row) ||
+         (in.labels != nullptr && in.has_ignore_index && in.labels[row] == in.ignore_index);
 }
 
 // The label's column, or -1 where it is absent, ignored or out of range.
@@ -24,16 +47,18 @@ ASSAY_HOST_DEVICE inline int64_t label_column(const Inputs& in, int64_t row) {
 
 // Whether no result depends on the row's logits, so that any summary will do for finish_row.
 ASSAY_HOST_DEVICE inline bool can_skip(const ForwardArgs& args, int64_t row) {
-  return args.entropy == nullptr && is_ignored(args.in, row);
+  return args.entropy == nullptr ? is_ignored(args.in, row) : is_masked(args.in, row);
 }
 
 // Writes all of a row's outputs. The log-prob of an ignored label is 0, and of a bad one NaN.
-template <typename T, typename Real>
+template <typename T, typename Real, typename Cap>
 ASSAY_HOST_DEVICE inline void finish_row(const ForwardArgs& args, int64_t row,
-                                         RowSummary<Real> summary) {
+                                         RowSummary<Real> summary, const Cap& cap) {
   const Inputs& in = args.in;
+  const auto scale = static_cast<Real>(scale_of(in, row));
+  if (std::isnan(scale)) summary = RowSummary<Real>::invalid();
   if (args.entropy != nullptr) {
-    store_element(args.entropy, args.result_dtype, row, entropy(summary));
+    store_element(args.entropy, args.result_dtype, row, is_masked(in, row) ? 0 : entropy(summary));
   } else {
     summary.weighted = 0;
   }
@@ -42,8 +67,8 @@ ASSAY_HOST_DEVICE inline void finish_row(const ForwardArgs& args, int64_t row,
 
   Real value = is_ignored(in, row) ? 0 : std::numeric_limits<Real>::quiet_NaN();
   if (const int64_t column = label_column(in, row); column >= 0) {
-    const Real logit = widen(in.logits.row<T>(row)[column * in.logits.step]);
-    value = logprob(summary, logit, static_cast<Real>(in.scale));
+    const Real logit = cap(widen(in.logits.row<T>(row)[column * in.logits.step])).value;
+    value = logprob(summary, logit, scale);
   }
   store_element(args.logprobs, args.result_dtype, row, value);
 }
@@ -51,20 +76,20 @@ ASSAY_HOST_DEVICE inline void finish_row(const ForwardArgs& args, int64_t row,
 // Whether the row's gradient is zeros whatever its logits hold, even NaN: it is padding.
 ASSAY_HOST_DEVICE inline bool has_no_gradient(const BackwardArgs& args, int64_t row) {
   return is_ignored(args.in, row) &&
-         (args.grad_entropy == nullptr ||
+         (is_masked(args.in, row) || args.grad_entropy == nullptr ||
           load_element<double>(args.grad_entropy, args.result_dtype, row) == 0);
 }
 
 // The gradient of any other row. `at_label` belongs at label_column, unless that is -1, and needs
 // `with_label`. A bad label makes `offset` NaN, and with it the whole row.
-template <typename T, typename Real>
+template <typename T, typename Real, typename Cap>
 ASSAY_HOST_DEVICE inline RowGradient<Real> begin_row(const BackwardArgs& args, int64_t row,
-                                                     bool with_label = true) {
+                                                     const Cap& cap, bool with_label = true) {
   const Inputs& in = args.in;
-  Real label_logit = 0;
+  Capped<Wide<T>> label{0, 1};
   Real grad_logprob = 0;
   if (const int64_t column = label_column(in, row); column >= 0) {
-    if (with_label) label_logit = widen(in.logits.row<T>(row)[column * in.logits.step]);
+    if (with_label) label = cap(widen(in.logits.row<T>(row)[column * in.logits.step]));
     grad_logprob = load_element<Real>(args.grad_logprobs, args.result_dtype, row);
   } else if (in.labels != nullptr && !is_ignored(in, row)) {
     grad_logprob = in.labels[row] == kElsewhere
@@ -75,8 +100,11 @@ ASSAY_HOST_DEVICE inline RowGradient<Real> begin_row(const BackwardArgs& args, i
                                 ? 0
                                 : load_element<Real>(args.grad_entropy, args.result_dtype, row);
   const auto summary = static_cast<const RowSummary<Wide<T>>*>(args.summaries)[row];
-  return row_gradient(summary.template to<Real>(), label_logit, grad_logprob, grad_entropy,
-                      static_cast<Real>(in.scale));
+  RowGradient<Real> gradient =
+      row_gradient<Real>(summary.template to<Real>(), label.value, grad_logprob, grad_entropy,
+                         static_cast<Real>(scale_of(in, row)));
+  gradient.at_label *= label.slope;
+  return gradient;
 }
 
 }  // namespace assay::logits

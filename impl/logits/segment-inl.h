@@ -18,7 +18,7 @@
 
 #include "assay/kernel/exp2-inl.h"
 #include "assay/kernel/vectors-inl.h"
-#include "assay/logits/row_summary.h"
+#include "assay/logits/row_steps.h"
 
 // GCC at -O2 otherwise leaves some of these as a call for each vector, which costs 40% more time.
 #define ASSAY_VECTOR_LAMBDA HWY_ATTR __attribute__((always_inline))
@@ -227,9 +227,9 @@ RowSummary<double> summarize_segment(const T* logits, int64_t stride, int64_t le
 
 // Writes the gradient of every logit as if none were the label's. `row` holds no NaN, and `out` is
 // contiguous.
-template <typename T>
+template <typename T, typename Cap>
 void differentiate_segment(const T* logits, int64_t stride, int64_t length, double scale,
-                           const RowGradient<double>& row, T* out) {
+                           const RowGradient<double>& row, const Cap cap, T* out) {
   using Real = Wide<T>;
   const WideTag<T> d;
   const int64_t step = step_length<T>();
@@ -238,8 +238,13 @@ void differentiate_segment(const T* logits, int64_t stride, int64_t length, doub
   const auto slope = hn::Set(d, static_cast<Real>(row.slope));
   const auto scales = hn::Set(d, static_cast<Real>(scale));
   const auto gradient = [&](WideVec<T> x) ASSAY_VECTOR_LAMBDA {
+    constexpr bool kCaps = !std::is_same_v<Cap, NoCap>;
+    WideVec<T> through_cap = hn::Zero(d);
+    if constexpr (kCaps) through_cap = cap.apply(x);
     const auto below = weigher.distance(x);
-    return hn::Mul(weigher.weight(below), hn::MulAdd(slope, hn::Mul(below, scales), offset));
+    const auto plain =
+        hn::Mul(weigher.weight(below), hn::MulAdd(slope, hn::Mul(below, scales), offset));
+    return kCaps ? hn::Mul(plain, through_cap) : plain;
   };
 
   HWY_ALIGN T buffer[kBlock];

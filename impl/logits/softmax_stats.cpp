@@ -47,6 +47,10 @@ void check_composite(const Request& request, const Stats& stats) {
     const int64_t vocabulary = request.logits.size(-1);
     Tensor valid = (labels >= 0) & (labels < vocabulary);
     if (request.ignore_index) valid = valid | (labels == *request.ignore_index);
+    if (request.scales.defined()) {
+      TORCH_CHECK_VALUE(all(~request.scales.isnan()), "token_stats: a temperature is out of range");
+      valid = valid | (request.scales == 0);
+    }
     TORCH_CHECK(all(valid), request.with_entropy ? "token_stats" : "logprobs_from_logits",
                 ": a label is outside a vocabulary of ", vocabulary,
                 "; pass ignore_index= to skip padding");
@@ -77,8 +81,13 @@ bool use_kernel(const Request& request) {
 }
 
 Inputs kernel_inputs(Request& request) {
-  return {rows_of(request.logits), static_cast<const int64_t*>(data_or_null(request.labels)),
-          request.ignore_index.has_value(), request.ignore_index.value_or(0), request.scale};
+  return {rows_of(request.logits),
+          static_cast<const int64_t*>(data_or_null(request.labels)),
+          request.ignore_index.has_value(),
+          request.ignore_index.value_or(0),
+          request.scale,
+          static_cast<const double*>(data_or_null(request.scales)),
+          request.gain};
 }
 
 void launch(const ForwardArgs& args, const Tensor& logits) {
@@ -97,7 +106,8 @@ void launch(const BackwardArgs& args, const Tensor& logits) {
 // A result that is not wanted is an empty tensor. This is the fake kernel too.
 Outputs allocate_outputs(const Tensor& logits, const MaybeTensor& labels, at::ScalarType dtype,
                          double /*scale*/, std::optional<int64_t> /*ignore_index*/,
-                         bool with_entropy, bool /*refuse_nan*/, bool /*inplace_backward*/) {
+                         bool with_entropy, bool /*refuse_nan*/, bool /*inplace_backward*/,
+                         const MaybeTensor& /*scales*/, double /*gain*/) {
   TORCH_CHECK(logits.dim() > 0, "_softmax_stats: needs logits of one dimension or more");
   std::vector<c10::SymInt> shape = logits.sym_sizes().vec();
   shape.back() = 3;
@@ -111,15 +121,18 @@ Outputs allocate_outputs(const Tensor& logits, const MaybeTensor& labels, at::Sc
 
 Outputs run_forward(const Tensor& logits, const MaybeTensor& labels, at::ScalarType dtype,
                     double scale, std::optional<int64_t> ignore_index, bool with_entropy,
-                    bool refuse_nan, bool inplace_backward) {
+                    bool refuse_nan, bool inplace_backward, const MaybeTensor& scales,
+                    double gain) {
   check_storage("_softmax_stats", "logits", logits);
   const c10::DeviceGuard device(logits.device());
   Outputs outputs = allocate_outputs(logits, labels, dtype, scale, ignore_index, with_entropy,
-                                     refuse_nan, inplace_backward);
+                                     refuse_nan, inplace_backward, scales, gain);
   const auto& [logprobs, entropy, summaries] = outputs;
   Request request{logits,      per_row(labels, logits, at::kLong), dtype, scale, ignore_index,
                   with_entropy};
-  check_labels(with_entropy ? "token_stats" : "logprobs_from_logits", request, logits.size(-1));
+  request.scales = per_row(scales, logits, at::kDouble);
+  request.gain = gain;
+  check_rows(with_entropy ? "token_stats" : "logprobs_from_logits", request, logits.size(-1));
 
   if (logits.numel() == 0) {
     for (const Tensor& output : {logprobs, entropy, summaries}) output.zero_();
@@ -139,7 +152,8 @@ Outputs run_forward(const Tensor& logits, const MaybeTensor& labels, at::ScalarT
 Tensor allocate_gradient(const Tensor& logits, const MaybeTensor& /*labels*/,
                          const Tensor& /*summaries*/, const MaybeTensor& /*grad_logprobs*/,
                          const MaybeTensor& /*grad_entropy*/, at::ScalarType /*dtype*/,
-                         double /*scale*/, std::optional<int64_t> /*ignore_index*/) {
+                         double /*scale*/, std::optional<int64_t> /*ignore_index*/,
+                         const MaybeTensor& /*scales*/, double /*gain*/) {
   return logits.new_empty_symint(logits.sym_sizes());
 }
 
@@ -151,6 +165,7 @@ Tensor write_gradient(Request request, const Stats& seeds, const Tensor& summari
 
   const Stats grads{per_row(seeds.logprobs, logits, dtype), per_row(seeds.entropy, logits, dtype)};
   request.labels = per_row(request.labels, logits, at::kLong);
+  request.scales = per_row(request.scales, logits, at::kDouble);
   const Tensor saved = summaries.contiguous();
   TORCH_CHECK(request.labels.defined() == grads.logprobs.defined() &&
                   saved.numel() == logits.numel() / logits.size(-1) * 3 &&
@@ -171,8 +186,15 @@ Tensor write_gradient(Request request, const Stats& seeds, const Tensor& summari
 
 Tensor run_backward(const Tensor& logits, const MaybeTensor& labels, const Tensor& summaries,
                     const MaybeTensor& grad_logprobs, const MaybeTensor& grad_entropy,
-                    at::ScalarType dtype, double scale, std::optional<int64_t> ignore_index) {
-  return differentiate({logits, labels.value_or(Tensor()), dtype, scale, ignore_index},
+                    at::ScalarType dtype, double scale, std::optional<int64_t> ignore_index,
+                    const MaybeTensor& scales, double gain) {
+  return differentiate({.logits = logits,
+                        .labels = labels.value_or(Tensor()),
+                        .dtype = dtype,
+                        .scale = scale,
+                        .ignore_index = ignore_index,
+                        .scales = scales.value_or(Tensor()),
+                        .gain = gain},
                        {grad_logprobs.value_or(Tensor()), grad_entropy.value_or(Tensor())},
                        summaries);
 }
@@ -181,7 +203,7 @@ Outputs dispatch_forward(const Request& request) {
   static const auto op = find_operator<decltype(run_forward)>("assay::_softmax_stats");
   return op.call(request.logits, if_defined(request.labels), request.dtype, request.scale,
                  request.ignore_index, request.with_entropy, request.refuse_nan,
-                 request.inplace_backward);
+                 request.inplace_backward, if_defined(request.scales), request.gain);
 }
 
 struct SoftmaxStats : torch::autograd::Function<SoftmaxStats> {
@@ -190,7 +212,7 @@ struct SoftmaxStats : torch::autograd::Function<SoftmaxStats> {
                                const Request& request) {
     const at::AutoDispatchBelowADInplaceOrView below_autograd;
     auto [logprobs, entropy, summaries] = dispatch_forward(request);
-    context->save_for_backward({logits, request.labels, summaries});
+    context->save_for_backward({logits, request.labels, summaries, request.scales});
     context->saved_data["settings"] = request.settings();
     context->set_materialize_grads(false);
     variable_list constant{summaries};
@@ -206,7 +228,7 @@ struct SoftmaxStats : torch::autograd::Function<SoftmaxStats> {
     if (!grads.logprobs.defined() && !grads.entropy.defined()) return {Tensor(), Tensor()};
     const variable_list saved = context->get_saved_variables();
     const Request request = Request::from(context->saved_data["settings"], saved[0],
-                                          grads.logprobs.defined() ? saved[1] : Tensor());
+                                          grads.logprobs.defined() ? saved[1] : Tensor(), saved[3]);
     check_backward(request, grads);
     // Gradients are recorded here only under create_graph=True.
     if (at::GradMode::is_enabled() && request.logits.sym_size(-1) > 0) {
@@ -219,19 +241,20 @@ struct SoftmaxStats : torch::autograd::Function<SoftmaxStats> {
       return {differentiate(request, grads, saved[2]), Tensor()};
     }
     const at::AutoDispatchBelowADInplaceOrView below_autograd;
-    return {
-        op.call(request.logits, if_defined(request.labels), saved[2], if_defined(grads.logprobs),
-                if_defined(grads.entropy), request.dtype, request.scale, request.ignore_index),
-        Tensor()};
+    return {op.call(request.logits, if_defined(request.labels), saved[2],
+                    if_defined(grads.logprobs), if_defined(grads.entropy), request.dtype,
+                    request.scale, request.ignore_index, if_defined(request.scales), request.gain),
+            Tensor()};
   }
 };
 
 Outputs record_forward(const Tensor& logits, const MaybeTensor& labels, at::ScalarType dtype,
                        double scale, std::optional<int64_t> ignore_index, bool with_entropy,
-                       bool refuse_nan, bool inplace_backward) {
+                       bool refuse_nan, bool inplace_backward, const MaybeTensor& scales,
+                       double gain) {
   const variable_list outputs = SoftmaxStats::apply(
       logits, Request{logits, labels.value_or(Tensor()), dtype, scale, ignore_index, with_entropy,
-                      refuse_nan, inplace_backward});
+                      refuse_nan, inplace_backward, scales.value_or(Tensor()), gain});
   return {outputs[0], outputs[1], outputs[2]};
 }
 
@@ -249,7 +272,8 @@ Stats softmax_stats(const Request& request) {
 
 Tensor summarize(const Request& request) {
   return std::get<2>(run_forward(request.logits.resolve_neg(), std::nullopt, request.dtype,
-                                 request.scale, std::nullopt, request.with_entropy, false, false));
+                                 request.scale, std::nullopt, request.with_entropy, false, false,
+                                 if_defined(request.scales), request.gain));
 }
 
 void check_backward(const Request& request, const Stats& grads) {
@@ -284,23 +308,32 @@ Tensor differentiate(const Request& request, const Stats& grads, const Tensor& s
   const auto row = [](const Tensor& part, const Tensor& whole) {
     return whole.defined() ? part.squeeze(-1) : Tensor();
   };
-  for_each_chunk<5>(
-      {logits, summaries, column(request.labels), column(grads.logprobs), column(grads.entropy)},
+  for_each_chunk<6>(
+      {logits, summaries, column(request.labels), column(grads.logprobs), column(grads.entropy),
+       column(request.scales)},
       [&](const Tensor& chunk, const Tensor& summary, const Tensor& labels,
-          const Tensor& grad_logprobs, const Tensor& grad_entropy) {
+          const Tensor& grad_logprobs, const Tensor& grad_entropy, const Tensor& scales) {
         Request some = request;
         some.logits = chunk;
         some.labels = row(labels, request.labels);
+        some.scales = row(scales, request.scales);
         const Stats seeds{row(grad_logprobs, grads.logprobs), row(grad_entropy, grads.entropy)};
         chunk.copy_(write_gradient(some, seeds, summary, output_like(chunk)));
       });
   return logits;
 }
 
-void check_labels(const char* name, const Request& request, int64_t vocabulary) {
+void check_rows(const char* name, const Request& request, int64_t vocabulary) {
   // Elsewhere, looking at the values would cost a synchronisation.
   if (!request.labels.defined() || !request.labels.is_cpu()) return;
-  const Tensor all = request.labels.to(at::kLong).contiguous();
+  Tensor all = request.labels.to(at::kLong);
+  if (const Tensor& scales = request.scales; scales.defined()) {
+    TORCH_CHECK_VALUE(!std::isnan(scales.sum().item<double>()), name,
+                      ": temperature must be positive, from 1e-20 to 1e20, but that at ",
+                      first_position(scales.isnan()), " is not");
+    all = all.masked_fill(scales == 0, 0);
+  }
+  all = all.contiguous();
   const auto* labels = all.const_data_ptr<int64_t>();
   for (int64_t row = 0, rows = all.numel(); row < rows; ++row) {
     const int64_t label = labels[row];
@@ -314,8 +347,8 @@ void check_labels(const char* name, const Request& request, int64_t vocabulary) 
 TORCH_LIBRARY_FRAGMENT(assay, library) {
   library.def(
       "_softmax_stats(Tensor logits, Tensor? labels, ScalarType dtype, float scale, "
-      "int? ignore_index, bool with_entropy, bool refuse_nan, bool inplace_backward=False) -> "
-      "(Tensor, Tensor, Tensor)",
+      "int? ignore_index, bool with_entropy, bool refuse_nan, bool inplace_backward=False, "
+      "Tensor? scales=None, float gain=0.0) -> (Tensor, Tensor, Tensor)",
       {at::Tag::pt2_compliant_tag});
   library.impl("_softmax_stats", c10::DispatchKey::CompositeExplicitAutograd, run_forward);
   library.impl("_softmax_stats", c10::DispatchKey::Meta, allocate_outputs);
@@ -324,7 +357,7 @@ TORCH_LIBRARY_FRAGMENT(assay, library) {
   library.def(
       "_softmax_stats_backward(Tensor logits, Tensor? labels, Tensor summaries, "
       "Tensor? grad_logprobs, Tensor? grad_entropy, ScalarType dtype, float scale, "
-      "int? ignore_index) -> Tensor",
+      "int? ignore_index, Tensor? scales=None, float gain=0.0) -> Tensor",
       {at::Tag::pt2_compliant_tag});
   library.impl("_softmax_stats_backward", c10::DispatchKey::CompositeExplicitAutograd,
                run_backward);

@@ -20,23 +20,27 @@ struct Request {
   bool with_entropy = false;
   bool refuse_nan = false;  // Whether a NaN entropy throws, on the CPU.
   bool inplace_backward = false;
+  at::Tensor scales;  // These two are as in kernel.h's Inputs.
+  double gain = 0;
 
   at::ScalarType accumulation_dtype() const {
     return dtype == at::kDouble || logits.scalar_type() == at::kDouble ? at::kDouble : at::kFloat;
   }
 
   // What a backward pass needs besides the tensors, in a form that autograd can save.
-  using Settings = std::tuple<at::ScalarType, double, std::optional<int64_t>, bool>;
+  using Settings = std::tuple<at::ScalarType, double, std::optional<int64_t>, bool, double>;
   c10::IValue settings() const {
     // Under such hooks autograd checks no version, and would miss that the logits were overwritten.
     const bool hooked = at::SavedTensorDefaultHooks::get_hooks().has_value();
-    return Settings{dtype, scale, ignore_index, inplace_backward && !hooked};
+    return Settings{dtype, scale, ignore_index, inplace_backward && !hooked, gain};
   }
 
-  static Request from(const c10::IValue& settings, at::Tensor logits, at::Tensor labels) {
-    Request request{std::move(logits), std::move(labels)};
-    std::tie(request.dtype, request.scale, request.ignore_index, request.inplace_backward) =
-        settings.to<Settings>();
+  static Request from(const c10::IValue& settings, at::Tensor logits, at::Tensor labels,
+                      at::Tensor scales) {
+    Request request{
+        .logits = std::move(logits), .labels = std::move(labels), .scales = std::move(scales)};
+    std::tie(request.dtype, request.scale, request.ignore_index, request.inplace_backward,
+             request.gain) = settings.to<Settings>();
     return request;
   }
 };
@@ -63,7 +67,8 @@ bool may_overwrite(const at::Tensor& logits);
 at::Tensor summarize(const Request& request);
 at::Tensor differentiate(const Request& request, const Stats& grads, const at::Tensor& summaries);
 
-// Throws for a label that is neither in the vocabulary nor ignored. It reads them on the CPU.
-void check_labels(const char* name, const Request& request, int64_t vocabulary);
+// Throws for a temperature that was out of range, and for a label that is not in the vocabulary,
+// ignored or masked. It reads them on the CPU.
+void check_rows(const char* name, const Request& request, int64_t vocabulary);
 
 }  // namespace assay::logits

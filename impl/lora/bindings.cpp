@@ -9,6 +9,7 @@
 
 #include "assay/lora/patch.h"
 #include "assay/lora/peft_layer.h"
+#include "assay/lora/shards.h"
 #include "assay/python/define.h"
 #include "assay/python/lookup.h"
 
@@ -161,14 +162,32 @@ std::vector<py::object> arguments(const Patch::Call& call, const char* method,
 }
 
 // A tuner changes one layer after another, so all are checked before it starts on the first.
-void check_all(const Survey& survey, const py::handle& tuner,
-               const std::function<void(const PeftLayer&)>& check) {
-  const bool whole = survey.tuners.size() == 1 && survey.tuners[0].is(tuner);
-  const py::set inside = whole ? py::set() : py::set(tuner.attr("modules")());
-  for (const PeftLayer& layer : survey.layers) {
-    if (layer.selected && (whole || inside.contains(layer.module))) check(layer);
+class TunerLayers {
+ public:
+  TunerLayers(const Survey& survey, const py::handle& tuner) {
+    const bool whole = survey.tuners.size() == 1 && survey.tuners[0].is(tuner);
+    const py::set inside = whole ? py::set() : py::set(tuner.attr("modules")());
+    std::vector<py::handle> modules;
+    for (const PeftLayer& layer : survey.layers) {
+      if (!layer.selected || (!whole && !inside.contains(layer.module))) continue;
+      layers_.push_back(&layer);
+      modules.push_back(layer.module);
+    }
+    adapters_.emplace(modules);
   }
-}
+
+  void check_all(const std::function<void(const PeftLayer&)>& check) const {
+    for (const PeftLayer* layer : layers_) check(*layer);
+  }
+
+  void check_merges(const MergeRequest& request) const {
+    check_all([&](const PeftLayer& layer) { check_merge(layer, request); });
+  }
+
+ private:
+  std::vector<const PeftLayer*> layers_;
+  std::optional<GatheredAdapters> adapters_;
+};
 
 // The layers that PEFT's own loop in a tuner's `method` would visit. That loop searches each layer
 // for Accelerate's offload hooks, which costs a fifth of a fused merge, so it is run only if
@@ -221,28 +240,27 @@ Scope::Entered enter_merge(const py::object& model, const py::object& group, Exa
       return py::none();
     });
   }
-  const auto check = [survey, exact](const py::handle& tuner, const py::object& names, bool safe) {
-    check_all(*survey, tuner,
-              [&](const PeftLayer& layer) { check_merge(layer, {names, safe, exact}); });
-  };
   for (const py::handle tuner : survey->tuners) {
-    patches.add(tuner, "merge_adapter"_name, [check](const Patch::Call& call) -> py::object {
-      const auto values = arguments(call, "merge_adapter", {"adapter_names", "safe_merge"});
-      const bool safe = truthy(values[1]);
-      check(call.self, values[0], safe);
-      const TunerLoop loop(call, "merge_adapter");
-      if (loop.needs_peft) return call.own(*call.args, **call.kwargs);
-      call.self.attr("_check_merge_allowed")();
-      for (const py::object& layer : loop.layers) {
-        layer.attr("merge"_name)("adapter_names"_a = values[0], "safe_merge"_a = safe);
-      }
-      return py::none();
-    });
     patches.add(
-        tuner, "merge_and_unload"_name, [survey, check, unloading](const Patch::Call& call) {
+        tuner, "merge_adapter"_name, [survey, exact](const Patch::Call& call) -> py::object {
+          const auto values = arguments(call, "merge_adapter", {"adapter_names", "safe_merge"});
+          const bool safe = truthy(values[1]);
+          const TunerLayers layers(*survey, call.self);
+          layers.check_merges({values[0], safe, exact});
+          const TunerLoop loop(call, "merge_adapter");
+          if (loop.needs_peft) return call.own(*call.args, **call.kwargs);
+          call.self.attr("_check_merge_allowed")();
+          for (const py::object& layer : loop.layers) {
+            layer.attr("merge"_name)("adapter_names"_a = values[0], "safe_merge"_a = safe);
+          }
+          return py::none();
+        });
+    patches.add(
+        tuner, "merge_and_unload"_name, [survey, exact, unloading](const Patch::Call& call) {
           const auto values =
               arguments(call, "merge_and_unload", {"progressbar", "safe_merge", "adapter_names"});
-          check(call.self, values[2], truthy(values[1]));
+          const TunerLayers layers(*survey, call.self);
+          layers.check_merges({values[2], truthy(values[1]), exact});
           const py::set inside(call.self.attr("modules")());
           for (const PeftLayer& layer : survey->layers) {
             if (layer.selected || !inside.contains(layer.module) || !would_merge(layer, values[2]))
@@ -275,8 +293,8 @@ Scope::Entered enter_unmerge(const py::object& model, Exact exact) {
     patches.add(tuner, "unmerge_adapter"_name,
                 [survey, exact](const Patch::Call& call) -> py::object {
                   arguments(call, "unmerge_adapter", {});
-                  if (exact != false)
-                    check_all(*survey, call.self, exact ? check_exact_unmerge : check_unmerge);
+                  const TunerLayers layers(*survey, call.self);
+                  if (exact != false) layers.check_all(exact ? check_exact_unmerge : check_unmerge);
                   const TunerLoop loop(call, "unmerge_adapter");
                   if (loop.needs_peft) return call.own();
                   for (const py::object& layer : loop.layers) layer.attr("unmerge"_name)();

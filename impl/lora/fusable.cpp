@@ -50,7 +50,8 @@ void Fusable::find_norms() {
 
 bool Fusable::stays_finite() const {
   const Tensor bias = moved_bias(pending_, 1);
-  return merging().stays_finite() && (!bias.defined() || bias.isfinite().all().item<bool>());
+  return own_weight_.holds_on_all(merging().stays_finite() &&
+                                  (!bias.defined() || bias.isfinite().all().item<bool>()));
 }
 
 void Fusable::merge(std::optional<Saved>& saved) const {
@@ -106,7 +107,7 @@ bool Fusable::has_weight_before(const std::vector<Saved::Step>& steps) const {
 }
 
 void Fusable::replace_steps_with_a_copy(Saved& saved) const {
-  const Tensor weight = plain_parameter(base_of(module_), "weight"_name);
+  const Tensor& weight = own_weight_.values;
   const Tensor copy = weight.new_empty_strided(weight.sizes(), weight.strides()).copy_(weight);
   revert(std::exchange(saved.steps, {}), copy.as_strided(weight_.sizes(), weight_.strides()));
   saved.copies["weight"] = copy;
@@ -128,17 +129,24 @@ bool Fusable::inherits(const py::module_& classes, const py::handle& name) const
 
 bool Fusable::read_base() {
   const py::object base = base_of(module_);
-  const Tensor weight = plain_parameter(base, "weight"_name);
+  own_weight_ = {base, "weight"_name};
+  const Tensor& weight = own_weight_.values;
   if (!weight.defined() || weight.dim() < 2) return false;
-  bias_ = plain_parameter(base, "bias"_name);
+  own_bias_ = {base, "bias"_name};
+  bias_ = own_bias_.values;
   const py::module_ classes = peft();
   if (inherits(classes, "Linear"_name)) {
     if (weight.dim() != 2) return false;
-    weight_ = truthy(module_.attr("fan_in_fan_out"_name)) ? weight.t() : weight;
+    output_dim_ = truthy(module_.attr("fan_in_fan_out"_name)) ? 1 : 0;
+    weight_ = output_dim_ == 1 ? weight.t() : weight;
   } else if (inherits(classes, "Embedding"_name)) {
     embedding_ = true;
+    output_dim_ = 1;
     weight_ = weight.t();
   } else if (inherits(classes, "_ConvNd"_name) && base.attr("groups"_name).cast<int64_t>() == 1) {
+    for (int64_t dim = 1; dim < weight.dim(); ++dim) {
+      if (own_weight_.is_cut(dim)) return false;
+    }
     channels_last_ = !is_matrix(weight);
     if (channels_last_ && !is_matrix(weight.movedim(1, -1))) return false;
     weight_ = as_matrix(weight);
@@ -161,11 +169,14 @@ Tensor Fusable::read(const py::handle& container, const std::string& adapter,
                      const py::handle& parameter) {
   const py::object owner =
       child(module_, container).attr("_modules"_name).attr("get"_name)(adapter);
-  return owner.is_none() ? Tensor() : nearby(plain_parameter(owner, parameter));
+  return owner.is_none() ? Tensor() : nearby(whole_parameter(owner, parameter));
 }
 
 bool Fusable::read_adapter(Part& part) {
   const std::string& name = part.name;
+  const int64_t input_dim = 1 - output_dim_, outputs = own_weight_.size(output_dim_);
+  const int64_t inputs =
+      own_weight_.is_cut(input_dim) ? own_weight_.size(input_dim) : weight_.size(1);
   if (const py::object variant = module_.attr("lora_variant"_name).attr("get"_name)(name);
       !variant.is_none()) {
     const py::handle type = py::type::handle_of(variant);
@@ -174,24 +185,32 @@ bool Fusable::read_adapter(Part& part) {
       return false;
     }
     part.magnitude = read("lora_magnitude_vector"_name, name);
-    if (!part.magnitude.defined() || part.magnitude.numel() != weight_.size(0)) return false;
+    // Norms that ranks summed together would not have the bits of an unsharded merge.
+    if (!part.magnitude.defined() || part.magnitude.numel() != outputs ||
+        own_weight_.is_cut(input_dim))
+      return false;
+    if (own_weight_.is_cut(output_dim_))
+      part.magnitude = own_weight_.cut(part.magnitude.flatten(), 0, output_dim_);
   }
   const auto matrix = [&](const py::handle& modules, const py::handle& parameters) {
     const Tensor tensor = embedding_
-                              ? nearby(plain_parameter(child(module_, parameters), py::str(name)))
+                              ? nearby(whole_parameter(child(module_, parameters), py::str(name)))
                               : read(modules, name);
     return tensor.defined() && tensor.dim() >= 2 ? as_matrix(tensor) : Tensor();
   };
   const Tensor a = matrix("lora_A"_name, "lora_embedding_A"_name),
                b = matrix("lora_B"_name, "lora_embedding_B"_name);
-  if (!a.defined() || !b.defined() || b.size(0) != weight_.size(0) || b.size(1) != a.size(0) ||
-      a.size(1) != weight_.size(1)) {
+  if (!a.defined() || !b.defined() || b.size(0) != outputs || b.size(1) != a.size(0) ||
+      a.size(1) != inputs) {
     return false;
   }
-  part.adapter = {b, a, module_.attr("scaling"_name)[py::str(name)].cast<double>()};
+  part.adapter = {own_weight_.cut(b, 0, output_dim_), own_weight_.cut(a, 1, input_dim),
+                  module_.attr("scaling"_name)[py::str(name)].cast<double>()};
   if (embedding_ || !flag(module_, "lora_bias"_name, name)) return true;
   part.bias = read("lora_B"_name, name, "bias"_name);
-  return part.bias.defined() && bias_.defined();
+  if (!part.bias.defined() || !bias_.defined()) return false;
+  part.bias = own_bias_.cut(part.bias, 0, 0);
+  return true;
 }
 
 LoraUpdate Fusable::merging() const {

@@ -3,10 +3,12 @@
 #include "assay/lora/peft_fields.h"
 #include "assay/lora/peft_layer.h"
 #include "assay/lora/saved.h"
+#include "assay/lora/shards.h"
 
 namespace assay::python {
 
-// A layer as the core takes it: every weight a matrix of outputs by inputs, on one device.
+// A layer as the core takes it: every weight a matrix of outputs by inputs, on one device. Of a
+// sharded layer it is this rank's part, and all ranks must make it.
 class Fusable {
  public:
   struct Part {
@@ -52,6 +54,8 @@ class Fusable {
   void revert(const std::vector<Saved::Step>& steps, const at::Tensor& weight) const;
 
   py::handle module_;
+  OwnPart own_weight_, own_bias_;
+  int64_t output_dim_ = 0;  // Of the weight as it is stored.
   at::Tensor weight_, bias_;
   std::vector<Part> merged_, pending_;
   bool embedding_ = false, channels_last_ = false, offloaded_ = false;

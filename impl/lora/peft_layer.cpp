@@ -108,23 +108,32 @@ py::dict base_parameters(const py::handle& module) {
 }
 
 // Where a subtraction would be sure to ruin the base weight.
+[[noreturn]] void refuse_unmerge(const PeftLayer& layer, const std::string& change) {
+  raise(PyExc_ValueError, "patch_lora_unmerge: needs '" + layer.name + "' as it was merged, but " +
+                              change + ", or pass exact=False to subtract them as they are");
+}
+
+// FSDP's gathered weight is a copy, and what is done to it never reaches the shards.
+void check_same_sharding(const PeftLayer& layer) {
+  if (!Saved::is_in(layer.module)) return;
+  const py::object parameters = base_of(layer.module).attr("_parameters"_name);
+  const bool sharded = is_sharded(parameters.attr("get"_name)("weight"_name));
+  if (sharded == Saved::was_sharded(layer.module)) return;
+  refuse_unmerge(layer, sharded ? "it has been sharded since; unshard it"
+                                : "it has been gathered since; call reshard() on its FSDP module");
+}
+
 void check_can_subtract(const PeftLayer& layer, const Saved& saved,
                         const std::optional<Fusable>& fusable) {
-  if (saved.steps.empty()) return;
-  const bool is_sharded =
-      !fusable && py::hasattr(base_of(layer.module).attr("weight"_name), "placements");
-  const bool has_other_adapters =
-      fusable && !fusable->has_adapters_of(saved.steps) && fusable->has_weight_after(saved.steps);
-  if (!is_sharded && !has_other_adapters) return;
-  raise(PyExc_ValueError,
-        "patch_lora_unmerge: needs '" + layer.name + "' as it was merged, but " +
-            (is_sharded ? "it has been sharded since; unshard it"
-                        : "its adapters have changed since; put their values and scales back") +
-            ", or pass exact=False to subtract them as they are");
+  if (!saved.steps.empty() && fusable && !fusable->has_adapters_of(saved.steps) &&
+      fusable->has_weight_after(saved.steps)) {
+    refuse_unmerge(layer, "its adapters have changed since; put their values and scales back");
+  }
 }
 
 // What the layer has saved, unless its weights have changed since.
 std::optional<Saved> current_saved(const PeftLayer& layer, const std::optional<Fusable>& fusable) {
+  check_same_sharding(layer);
   const py::object base = base_of(layer.module);
   std::optional<Saved> saved = Saved::from(layer.module, base);
   if (!saved || saved->steps.empty()) return saved;
@@ -342,8 +351,10 @@ void forget_saved(const py::handle& module) {
 
 void check_unmerge(const PeftLayer& layer) {
   if (!Saved::is_in(layer.module)) return;
+  check_same_sharding(layer);
+  const std::optional<Fusable> fusable = Fusable::of(layer, {});
   if (const std::optional<Saved> saved = Saved::from(layer.module, base_of(layer.module))) {
-    check_can_subtract(layer, *saved, Fusable::of(layer, {}));
+    check_can_subtract(layer, *saved, fusable);
   }
 }
 

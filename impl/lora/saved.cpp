@@ -2,6 +2,7 @@
 
 #include <tuple>
 
+#include "assay/lora/shards.h"
 #include "assay/python/lookup.h"
 
 namespace assay::python {
@@ -15,6 +16,10 @@ py::handle key() { return "assay-unmerged"_name; }
 }  // namespace
 
 bool Saved::is_in(const py::handle& module) { return module.attr("_caches"_name).contains(key()); }
+
+bool Saved::was_sharded(const py::handle& module) {
+  return truthy(module.attr("_caches"_name)[key()].attr("get"_name)("sharded"_name));
+}
 
 void Saved::forget(const py::handle& module) {
   module.attr("_caches"_name).attr("pop"_name)(key(), py::none());
@@ -70,9 +75,10 @@ void Saved::store(const py::handle& module) const {
   }
   std::map<std::string, Tensor> stored_copies;
   for (const auto& [parameter, old] : copies) stored_copies.emplace(parameter, kept(old));
-  module.attr("_caches"_name)[key()] =
-      py::dict("adapters"_a = module.attr("merged_adapters"_name).attr("copy"_name)(),
-               "steps"_a = stored_steps, "copies"_a = stored_copies, "checksums"_a = checksums_);
+  module.attr("_caches"_name)[key()] = py::dict(
+      "adapters"_a = module.attr("merged_adapters"_name).attr("copy"_name)(),
+      "steps"_a = stored_steps, "copies"_a = stored_copies, "checksums"_a = checksums_,
+      "sharded"_a = is_sharded(base_.attr("_parameters"_name).attr("get"_name)("weight"_name)));
 }
 
 std::vector<std::pair<Tensor, Tensor>> Saved::targets() const {

@@ -25,6 +25,8 @@ class Saved {
   explicit Saved(py::object base) : base_(std::move(base)) {}
 
   static bool is_in(const py::handle& module);
+  // Whether the weight was a DTensor then. The layer must have something saved.
+  static bool was_sharded(const py::handle& module);
   static void forget(const py::handle& module);
   // Nothing if the layer has merged other adapters since, or a copied parameter has changed. It is
   // for the caller to check the steps.

@@ -5,6 +5,7 @@
 
 #include "assay/operator/storage.h"
 #include "assay/python/define.h"
+#include "assay/stats/advantages.h"
 #include "assay/stats/stats.h"
 
 namespace assay::python {
@@ -68,6 +69,22 @@ Tensor whiten_on_ranks(const py::object& xs, const py::object& mask, bool shift_
   const Group group = group_of(kName, accelerator);
   const at::Device home = xs.cast<Tensor>().device();
   return without_gil([&] { return whiten(values, weights, shift_mean, group).to(home); });
+}
+
+Tensor advantages_on_ranks(const py::object& rewards, const py::object& ids, int64_t size,
+                           double eps, double correction, bool scale,
+                           const py::object& accelerator) {
+  constexpr const char* kName = "group_advantages";
+  const Tensor values = on_device(kName, rewards, accelerator);
+  const std::optional<Tensor> keys = mask_on_device(kName, ids, accelerator);
+  const Group group = group_of(kName, accelerator);
+  const AdvantageOptions options{eps, correction, scale};
+  const at::Device home = rewards.cast<Tensor>().device();
+  return without_gil([&] {
+    return (keys ? group_advantages(values, *keys, options, group)
+                 : group_advantages(values, size, options, group))
+        .to(home);
+  });
 }
 
 py::object mean_over_ranks(const py::object& tensor) {
@@ -135,6 +152,7 @@ void bind_stats(py::module_& module) {
   module.def("whiten_on_ranks", &whiten_on_ranks, "xs"_a, "mask"_a, "shift_mean"_a, "accelerator"_a,
              "whiten_on_ranks(xs, mask, shift_mean, accelerator)\n--\n\n"
              "`whiten`, by the statistics of all ranks.");
+  module.def("advantages_on_ranks", &advantages_on_ranks);
   module.def("reduce_mean", &mean_over_ranks, "tensor"_a,
              "reduce_mean(tensor)\n--\n\n"
              "The mean of each element over the ranks. Without a process group, `tensor` itself.");

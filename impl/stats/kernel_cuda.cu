@@ -7,6 +7,7 @@
 #include "assay/cuda/launch.cuh"
 #include "assay/cuda/reduce.cuh"
 #include "assay/cuda/vector.cuh"
+#include "assay/stats/advantages_kernel.h"
 #include "assay/stats/chunk.cuh"
 #include "assay/stats/kernel.h"
 
@@ -138,6 +139,16 @@ __global__ void __launch_bounds__(kThreads, kWhiteningBlocks)
   }
 }
 
+constexpr int kGroupThreads = 64;
+
+template <typename T>
+__global__ void __launch_bounds__(kGroupThreads) normalize_groups(const AdvantageArgs args) {
+  for (int64_t task = int64_t{blockIdx.x} * kGroupThreads + threadIdx.x; task < args.tasks();
+       task += int64_t{gridDim.x} * kGroupThreads) {
+    normalize_group<T>(args, task);
+  }
+}
+
 }  // namespace
 
 int64_t part_count_cuda(int64_t length) {
@@ -161,6 +172,14 @@ void whiten_cuda(const WhitenArgs& args, void* stream) {
   visit_dtype(args.dtype, [&]<typename T>(std::type_identity<T>) {
     cuda::launch("whiten", whiten_tiles<T>, part_count_cuda(args.length), kThreads,
                  static_cast<cudaStream_t>(stream), args, Chunked(args.values, args.length));
+  });
+}
+
+void advantages_cuda(const AdvantageArgs& args, void* stream) {
+  visit_dtype(args.dtype, [&]<typename T>(std::type_identity<T>) {
+    cuda::launch("group_advantages", normalize_groups<T>,
+                 (args.tasks() + kGroupThreads - 1) / kGroupThreads, kGroupThreads,
+                 static_cast<cudaStream_t>(stream), args);
   });
 }
 

@@ -9,13 +9,16 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from assay_reference.exact import loading as exact
-from torch_assay import ModelLoader, WeightLoader
+from torch_assay import ModelLoader, WeightLoader, token_stats_from_model
 
 from .small import small_models
 
 F32, BF16 = torch.float32, torch.bfloat16
+TOKENS = torch.tensor([[3, 11, 4, 12, 5, 9]])
+FROM_MODEL = "token_stats_from_model"
 MODES = {
     # The dtype of the file, the one given to ModelLoader, and the one given to load.
     "float32": (F32, None, F32),
@@ -26,11 +29,10 @@ MODES = {
 
 
 def logits(model: Any) -> Tensor:
-    tokens = torch.tensor([[3, 11, 4, 12, 5, 9]])
-    more = {"decoder_input_ids": tokens} if model.config.is_encoder_decoder else {}
+    more = {"decoder_input_ids": TOKENS} if model.config.is_encoder_decoder else {}
     torch.manual_seed(0)
     with torch.no_grad():
-        return model(input_ids=tokens, use_cache=False, **more).logits
+        return model(input_ids=TOKENS, use_cache=False, **more).logits
 
 
 def logits_if_any(model: Any) -> Tensor | None:
@@ -102,6 +104,23 @@ def _verdict(folder: Path, mode: str, expected: Reference) -> str:
     return f"differs: {len(wrong)}, {', '.join(wrong[:4])}" if wrong else "same"
 
 
+def _token_stats_verdict(model: Any) -> str:
+    """Against the model's own logits, which a larger head spreads enough to reach a soft cap."""
+    if (head := model.get_output_embeddings()) is not None and hasattr(head, "weight"):
+        head.weight = torch.nn.Parameter(head.weight.detach() * 100)
+    logp = logits(model)[:, :-1].double().log_softmax(-1)
+    expected = logp.gather(-1, TOKENS[:, 1:, None])[..., 0], torch.special.entr(logp.exp()).sum(-1)
+    torch.manual_seed(0)
+    try:
+        with torch.no_grad():
+            found = token_stats_from_model(model, TOKENS)
+    except Exception as error:
+        return f"refused: {type(error).__name__}: {error}"
+    pairs = zip(found, expected, strict=True)
+    is_same = all(got.double().allclose(wanted, rtol=1e-4, atol=1e-4) for got, wanted in pairs)
+    return "same" if is_same else f"differs: {found}"
+
+
 def compare(name: str, scratch: Path) -> dict[str, Any]:
     """A verdict for each mode. Raises if transformers itself cannot build, save or load it."""
     source = _best_model(name)
@@ -116,4 +135,7 @@ def compare(name: str, scratch: Path) -> dict[str, Any]:
         if (stored, loaded) not in references:
             references[stored, loaded] = Reference.load(type(source), folder, loaded)
         verdicts[mode] = _verdict(folder, mode, references[stored, loaded])
-    return {"verdicts": verdicts, "ran": references[F32, F32].logits is not None}
+    plain = references[F32, F32]
+    if plain.logits is not None and name in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values():
+        verdicts[FROM_MODEL] = _token_stats_verdict(plain.model)
+    return {"verdicts": verdicts, "ran": plain.logits is not None}

@@ -56,15 +56,28 @@ Rounding rounding_of(DType dtype) {
 void expect_exact_row(const Problem& problem, const Results& results, int64_t row) {
   const Rows& logits = problem.logits;
   const void* data = row_data(logits, row);
+  const Exact scale = problem.scales.empty() ? problem.scale : problem.scales[row];
+  if (scale == 0) {
+    ASSERT_EQ(results.logprobs[row], 0);
+    ASSERT_EQ(results.entropy[row], 0);
+    ASSERT_EQ(std::count(&results.gradient[row * logits.length],
+                         &results.gradient[row * logits.length] + logits.length, 0),
+              logits.length);
+    return;
+  }
+  std::vector<Exact> slope(logits.length, 1);
   std::vector<Exact> logp(logits.length);
   std::vector<Exact> p(logits.length);
   for (int64_t i = 0; i < logits.length; ++i) {
     logp[i] = load_element<double>(data, logits.dtype, i * logits.step);
+    if (problem.gain == 0) continue;
+    slope[i] = problem.gain / std::pow(std::cosh(problem.gain * logp[i]), 2);
+    logp[i] = std::tanh(problem.gain * logp[i]);
   }
   const Exact max = *std::ranges::max_element(logp);
   Exact total = 0;
   for (int64_t i = 0; i < logits.length; ++i) {
-    logp[i] = (logp[i] - max) * problem.scale;
+    logp[i] = (logp[i] - max) * scale;
     total += p[i] = std::exp(logp[i]);
   }
   const Exact log_total = std::log(total);
@@ -76,7 +89,9 @@ void expect_exact_row(const Problem& problem, const Results& results, int64_t ro
   }
 
   // Eight roundings of the arithmetic type: in float32, under 1e-5 for an entropy of up to 20.
-  const Exact unit = 8 * (logits.dtype == DType::kFloat64 ? 0x1p-53L : 0x1p-24L);
+  // A capped logit is itself rounded.
+  const Exact unit = (problem.gain == 0 ? 8 : 8 + 4 * scale) *
+                     (logits.dtype == DType::kFloat64 ? 0x1p-53L : 0x1p-24L);
   if (problem.entropy) {
     ASSERT_PRED3(close, results.entropy[row], entropy, unit * (1 + entropy));
   }
@@ -96,9 +111,9 @@ void expect_exact_row(const Problem& problem, const Results& results, int64_t ro
     const Exact nats = p[i] == 0 ? 0 : -logp[i];
     const Exact hot = i == label ? 1 : 0;
     const Exact want =
-        problem.scale * (of_logprob * (hot - p[i]) + of_entropy * p[i] * (nats - entropy));
+        scale * slope[i] * (of_logprob * (hot - p[i]) + of_entropy * p[i] * (nats - entropy));
     // A rounded exponent costs the probability a relative error in proportion to its size.
-    const Exact terms = problem.scale * (hot + p[i] * (1 + nats)) *
+    const Exact terms = scale * slope[i] * (hot + p[i] * (1 + nats)) *
                         (std::abs(of_logprob) + of_entropy * (1 + nats + entropy));
     const Exact bound = unit * terms + rounding.relative * std::abs(want) + rounding.absolute;
     const double got = results.gradient[row * logits.length + i];
@@ -115,7 +130,8 @@ Results run_on(const Problem& problem, const Rows& on_device, DeviceCopies& copi
   const int64_t row_bytes = logits.count * element_bytes(wide);
   const bool labelled = !problem.labels.empty();
   const auto copy = [&](auto& vector) { return copies.of(vector.data(), std::ssize(vector)); };
-  const Inputs in{on_device, copy(problem.labels), true, kIgnored, problem.scale};
+  const Inputs in{on_device,     copy(problem.labels), true,        kIgnored,
+                  problem.scale, copy(problem.scales), problem.gain};
 
   Bytes logprobs(labelled ? row_bytes : 0, kPoison);
   Bytes entropy(problem.entropy ? row_bytes : 0, kPoison);

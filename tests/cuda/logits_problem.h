@@ -19,7 +19,9 @@ struct Problem {
   std::vector<int64_t> labels;  // Empty for no log-probs.
   bool entropy = true;
   double scale = 1;
-  int gradient_skew = 0;  // Elements from a 16-byte boundary to the start of the gradient.
+  int gradient_skew = 0;       // Elements from a 16-byte boundary to the start of the gradient.
+  std::vector<double> scales;  // Empty for none.
+  double gain = 0;
 };
 
 // Per-row results are float64 for float64 logits, and otherwise float32.

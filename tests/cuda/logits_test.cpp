@@ -82,6 +82,19 @@ TEST_P(CudaLogits, Temperatures) {
   }
 }
 
+TEST_P(CudaLogits, EachRowHasItsOwnScaleAndMaskedRowsAreNotRead) {
+  for (const int64_t length : {int64_t{101}, 4 * batch() + 3}) {
+    for (const double gain : {0.0, 0.2}) {
+      Problem problem = matrix(3, length);
+      fill(problem.logits, [](int64_t row, int64_t i) { return row == 1 ? NAN : noise(row, i); });
+      problem.labels[1] = -7;
+      problem.scales = {5, 0, 0.5};
+      problem.gain = gain;
+      check(problem);
+    }
+  }
+}
+
 TEST_P(CudaLogits, TheLabelsGradientLandsInEveryColumn) {
   Problem problem = matrix(41, 41);
   for (int row = 0; row < 41; ++row) problem.labels[row] = row;

@@ -102,15 +102,15 @@ TEST(RowPlan, CoversEachRowWithFewSlicesAndNoEmptyOne) {
       EXPECT_GE(plan.slices * plan.slice_length, length);
       EXPECT_LT((plan.slices - 1) * plan.slice_length, length);
       EXPECT_EQ(plan.tasks, rows * plan.slices);
-      EXPECT_TRUE(plan.slices == 1 || plan.tasks < 4096);
+      EXPECT_EQ(plan.slice_length, plan_rows<BFloat16>(1, length).slice_length);
     }
   }
 }
 
 TEST(RowPlan, GivesShortRowsAWarpAndLongOnesABlockOrMore) {
   EXPECT_EQ(plan_rows<BFloat16>(8192, 1000).blocks(), 8192 / 8);
-  EXPECT_EQ(plan_rows<BFloat16>(8192, 151936).blocks(), 8192);
-  EXPECT_EQ(plan_rows<BFloat16>(8, 151936).blocks(), 8 * 19);
+  EXPECT_EQ(plan_rows<BFloat16>(8192, 32000).blocks(), 8192);
+  EXPECT_EQ(plan_rows<BFloat16>(8, 151936).blocks(), 8 * 5);
 }
 
 }  // namespace

@@ -27,6 +27,7 @@ READS_LITTLE = {
     "lora::count_lost": "it reads one bit an element",
     "lora::move_lost": "it moves the few scattered elements that a merge loses",
     "stats::merge_parts": "it reads one summary for each block or rank",
+    "stats::normalize_groups": "it reads one reward for each sequence",
 }
 WRITES_LITTLE = READS_LITTLE | {
     "grads::sum_pieces": "it writes one number a block",

@@ -1,13 +1,9 @@
 """The gradient norm on four real ranks, against the unsharded model."""
 
-import json
 import math
-import os
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
+from ranks import on_four_ranks
 
 FSDP1 = [
     f"FSDP1 {strategy} {original}"
@@ -18,18 +14,7 @@ FSDP1 = [
 
 @pytest.fixture(scope="module")
 def outcomes(tmp_path_factory):
-    folder, script = tmp_path_factory.mktemp("ranks"), Path(__file__).with_name("grads_on_ranks.py")
-    settings = {"OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": "", "GLOO_SOCKET_IFNAME": "lo"}
-    ranks = [
-        subprocess.Popen([sys.executable, script, str(rank), folder], env=os.environ | settings)
-        for rank in range(4)
-    ]
-    try:
-        assert [rank.wait(timeout=300) for rank in ranks] == [0] * 4
-    finally:
-        for rank in ranks:
-            rank.kill()
-    results = [json.loads((folder / f"{rank}.json").read_text()) for rank in range(4)]
+    results = on_four_ranks("grads_on_ranks.py", tmp_path_factory.mktemp("ranks"))
 
     def of(name):
         for result in results:

@@ -5,10 +5,12 @@
 The logits may be a DTensor, sharded over the vocabulary.
 """
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
-from ._C.logits import dtensor_stats
+from ._C.logits import dtensor_head_stats, dtensor_stats
 
 __all__ = [
     "entropy_from_logits",
@@ -28,7 +30,7 @@ def entropy_from_logits(
 ) -> Tensor:
     """The entropy of each row, in nats. No softmax is stored, so `chunk_size` has no effect."""
     if hasattr(logits, "device_mesh"):
-        return dtensor_stats(logits, None, 1.0, None, dtype, inplace_backward)[1]
+        return dtensor_stats(logits, None, dtype=dtype, inplace_backward=inplace_backward)[1]
     return torch.ops.assay.entropy_from_logits(
         logits, chunk_size, dtype=dtype, inplace_backward=inplace_backward
     )
@@ -44,7 +46,13 @@ def logprobs_from_logits(
 ) -> Tensor:
     """The log-prob of each label. A label equal to `ignore_index` gives 0 and no gradient."""
     if hasattr(logits, "device_mesh"):
-        return dtensor_stats(logits, labels, 1.0, ignore_index, dtype, inplace_backward)[0]
+        return dtensor_stats(
+            logits,
+            labels,
+            ignore_index=ignore_index,
+            dtype=dtype,
+            inplace_backward=inplace_backward,
+        )[0]
     return torch.ops.assay.logprobs_from_logits(
         logits, labels, ignore_index=ignore_index, dtype=dtype, inplace_backward=inplace_backward
     )
@@ -57,22 +65,42 @@ def get_category_distribution_entropy(
     return torch.ops.assay.get_category_distribution_entropy(bsz, logits, dtype=dtype)
 
 
+def _temperature(temperature: float | Tensor) -> dict[str, Any]:
+    if isinstance(temperature, Tensor):
+        return {"temperatures": temperature}
+    if torch.compiler.is_compiling():
+        from torch.fx.experimental.symbolic_shapes import has_static_value
+
+        # An operator's float is a constant of the graph, so one that changes must be a tensor.
+        if not has_static_value(temperature):
+            return {"temperatures": torch.ones((), dtype=torch.float64, device="cpu") * temperature}
+    return {"temperature": temperature}
+
+
 def token_stats(
     logits: Tensor,
     labels: Tensor,
     *,
-    temperature: float = 1.0,
+    temperature: float | Tensor = 1.0,
+    logit_scale: float = 1.0,
+    softcap: float | None = None,
+    mask: Tensor | None = None,
     ignore_index: int | None = None,
     dtype: torch.dtype | None = None,
     inplace_backward: bool = False,
 ) -> tuple[Tensor, Tensor]:
-    """Log-probs and entropy of `logits / temperature`. `ignore_index` affects log-probs only."""
-    if hasattr(logits, "device_mesh"):
-        return dtensor_stats(logits, labels, temperature, ignore_index, dtype, inplace_backward)
-    return torch.ops.assay.token_stats(
+    """Log-probs and entropy of `softcap * tanh(logit_scale * logits / softcap) / temperature`.
+
+    Rows under a `mask` of 0 give zeros, and are not read. `ignore_index` affects log-probs only.
+    """
+    function = dtensor_stats if hasattr(logits, "device_mesh") else torch.ops.assay.token_stats
+    return function(
         logits,
         labels,
-        temperature=temperature,
+        **_temperature(temperature),
+        logit_scale=logit_scale,
+        softcap=softcap,
+        mask=mask,
         ignore_index=ignore_index,
         dtype=dtype,
         inplace_backward=inplace_backward,
@@ -85,17 +113,28 @@ def token_stats_from_hidden(
     labels: Tensor,
     *,
     bias: Tensor | None = None,
-    temperature: float = 1.0,
+    temperature: float | Tensor = 1.0,
+    logit_scale: float = 1.0,
+    softcap: float | None = None,
+    mask: Tensor | None = None,
     ignore_index: int | None = None,
     dtype: torch.dtype | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """`token_stats` of `linear(hidden, weight, bias)`, without ever holding all the logits."""
-    return torch.ops.assay.token_stats_from_hidden(
+    """`token_stats` of `linear(hidden, weight, bias)`, without ever holding all the logits.
+
+    `weight` may be a DTensor: FSDP2's if `hidden` is plain, and tensor parallel's if not.
+    """
+    is_sharded = hasattr(weight, "device_mesh") or hasattr(hidden, "device_mesh")
+    function = dtensor_head_stats if is_sharded else torch.ops.assay.token_stats_from_hidden
+    return function(
         hidden,
         weight,
         labels,
         bias=bias,
-        temperature=temperature,
+        **_temperature(temperature),
+        logit_scale=logit_scale,
+        softcap=softcap,
+        mask=mask,
         ignore_index=ignore_index,
         dtype=dtype,
     )

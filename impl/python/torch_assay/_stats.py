@@ -1,13 +1,21 @@
 """Means and variances across ranks, each from one read of the values and one collective."""
 
+from collections.abc import Sequence
+from numbers import Integral
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ._C.stats import RunningMoments, get_global_statistics, reduce_mean, whiten_on_ranks
+from ._C.stats import (
+    RunningMoments,
+    advantages_on_ranks,
+    get_global_statistics,
+    reduce_mean,
+    whiten_on_ranks,
+)
 
-__all__ = ["RunningMoments", "get_global_statistics", "reduce_mean", "whiten"]
+__all__ = ["RunningMoments", "get_global_statistics", "group_advantages", "reduce_mean", "whiten"]
 
 
 def whiten(
@@ -20,3 +28,26 @@ def whiten(
     if accelerator is not None and accelerator.use_distributed:
         return whiten_on_ranks(xs, mask, bool(shift_mean), accelerator)
     return torch.ops.assay.whiten(xs, mask, bool(shift_mean))
+
+
+def group_advantages(
+    rewards: Tensor,
+    groups: int | Tensor | Sequence[int],
+    *,
+    eps: float = 1e-4,
+    correction: float = 1,
+    scale: bool = True,
+    accelerator: Any = None,
+) -> Tensor:
+    """`(reward - mean) / (std + eps)` within each group, or without `scale` just `reward - mean`.
+
+    `groups` is the size of a group of consecutive rewards, or an integer id for each reward. With
+    a distributed `accelerator`, a group may span ranks. There is no gradient.
+    """
+    if isinstance(groups, int | Integral):
+        ids, size = None, int(groups)
+    else:
+        ids, size = torch.as_tensor(groups, device=rewards.device), 1
+    if accelerator is not None and accelerator.use_distributed:
+        return advantages_on_ranks(rewards, ids, size, eps, correction, bool(scale), accelerator)
+    return torch.ops.assay.group_advantages(rewards, ids, size, eps, correction, bool(scale))

@@ -7,15 +7,26 @@ import torch
 from torch import Tensor
 
 from . import PLAIN_TERMS, Exact, accumulator_for, running_share
-from .logits import token_stats, token_stats_gradient
+from .logits import Shaping, token_stats, token_stats_gradient
 
 _CHUNK_ELEMENTS = 1 << 24
 # Those of the record's bound.
 _TERMS = 8
 
 
+def _steepest(labels: Tensor, keywords: dict[str, Any]) -> Tensor:
+    return Shaping(labels, **{k: v for k, v in keywords.items() if k != "ignore_index"}).steepest
+
+
+def _of_rows(labels: Tensor, at: slice, keywords: dict[str, Any]) -> dict[str, Any]:
+    return {
+        name: value.expand(labels.shape).flatten()[at] if isinstance(value, Tensor) else value
+        for name, value in keywords.items()
+    }
+
+
 def _projected(
-    hidden: Tensor, weight: Tensor, bias: Tensor | None, temperature: float, on_a_grid: bool
+    hidden: Tensor, weight: Tensor, bias: Tensor | None, steepest: Tensor, on_a_grid: bool
 ) -> Iterator[tuple[slice, Tensor, Tensor | None]]:
     """Chunks of rows of the logits, and their `blur`. On a grid every dtype holds them exactly."""
     rows, matrix = hidden.detach().reshape(-1, hidden.shape[-1]).double(), weight.detach().double()
@@ -30,10 +41,10 @@ def _projected(
         # `linear` rounds them to the inputs' dtype, and may do so before the bias too.
         logits = product + shift
         size = logits.abs() if bias is None else logits.abs() + product.abs()
-        rounding = (size * (torch.finfo(hidden.dtype).eps / temperature)).clamp_max_(
+        rounding = (size * (torch.finfo(hidden.dtype).eps * steepest[at])).clamp_max_(
             40
         ).expm1_() / 2
-        terms = (rows[at].abs() @ matrix.abs().T + abs(shift)) / temperature
+        terms = (rows[at].abs() @ matrix.abs().T + abs(shift)) * steepest[at]
         terms += rounding / (_TERMS * torch.finfo(accumulator_for(hidden.dtype)).eps)
         yield at, logits, terms.masked_fill_(logits.isneginf(), 0)
 
@@ -48,10 +59,10 @@ def token_stats_from_hidden(
     on_a_grid: bool = False,
     **keywords: Any,
 ) -> tuple[Exact, ...]:
-    temperature = keywords.get("temperature", 1)
+    steepest = _steepest(labels, keywords)
     chunks = [
-        token_stats(logits, labels.flatten()[at], blur=blur, **keywords)
-        for at, logits, blur in _projected(hidden, weight, bias, temperature, on_a_grid)
+        token_stats(logits, labels.flatten()[at], blur=blur, **_of_rows(labels, at, keywords))
+        for at, logits, blur in _projected(hidden, weight, bias, steepest, on_a_grid)
     ]
 
     def joined(parts: tuple[Any, ...]) -> Exact:
@@ -87,11 +98,16 @@ def hidden_gradients(
     by_row, by_column = rows.new_zeros(len(rows), 1), rows.new_zeros(len(weight), 1)
     # For float64 inputs this version is no wider than a kernel, so its sums are made in runs.
     run = 512 if hidden.dtype == torch.float64 else 1 << 30
-    growth, temperature = rows.new_ones(()), keywords.get("temperature", 1)
-    for at, logits, blur in _projected(hidden, matrix, bias, temperature, on_a_grid):
+    growth, steepest = rows.new_ones(()), _steepest(labels, keywords)
+    for at, logits, blur in _projected(hidden, matrix, bias, steepest, on_a_grid):
         seeds = upstream.reshape(2, -1)[:, at]
         found = token_stats_gradient(
-            logits, labels.flatten()[at], seeds[0], seeds[1], blur=blur, **keywords
+            logits,
+            labels.flatten()[at],
+            seeds[0],
+            seeds[1],
+            blur=blur,
+            **_of_rows(labels, at, keywords),
         )
         growth = growth.clamp_min(found.growth)
         if len(logits):

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,6 +15,35 @@ _CHUNK_ELEMENTS = (1 << 21, 1 << 16)
 _EPSILON = torch.finfo(torch.float32).eps
 # Float32 arithmetic may flush smaller probabilities to zero.
 _SMALLEST_PROBABILITY = 1e-30
+
+
+class Shaping:
+    """What turns logits into the exponents of the softmax, with a value for each row."""
+
+    def __init__(
+        self,
+        labels: Tensor,
+        temperature: float | Tensor = 1.0,
+        logit_scale: float = 1.0,
+        softcap: float | None = None,
+        mask: Tensor | None = None,
+    ) -> None:
+        def column(values: float | Tensor) -> Tensor:
+            values = torch.as_tensor(values, dtype=torch.float64, device=labels.device)
+            return values.expand(labels.shape).reshape(-1, 1)
+
+        self.counts = column(1 if mask is None else mask) != 0
+        self.temperature = column(temperature).where(self.counts, 1.0)
+        self.logit_scale, self.softcap, self.has_mask = logit_scale, softcap, mask is not None
+        self.steepest = logit_scale / self.temperature * self.counts
+
+    def apply(self, logits: Tensor, at: slice) -> tuple[Tensor, Tensor | None]:
+        """The exponents, and with a cap their slope as a share of the steepest."""
+        x = logits.double().where(self.counts[at], 0.0) if self.has_mask else logits.double()
+        if self.softcap is None:
+            return x / (self.temperature[at] / self.logit_scale), None
+        x = self.logit_scale * x / self.softcap
+        return self.softcap * x.tanh() / self.temperature[at], x.cosh() ** -2
 
 
 @dataclass(frozen=True)
@@ -28,16 +58,17 @@ class _Rows:
     """For each element, the size of the terms whose sum is its `logp`."""
     running: Tensor
     """For each row, what summing it in float32 adds to the growth."""
+    slope: Tensor | None
 
 
-def _chunks(logits: Tensor, temperature: float, blur: Tensor | None) -> Iterator[_Rows]:
+def _chunks(logits: Tensor, shaping: Shaping, blur: Tensor | None) -> Iterator[_Rows]:
     """`blur` is the size of the terms behind each logit, where those were computed too."""
     vocabulary = logits.shape[-1]
     rows = logits.detach().reshape(math.prod(logits.shape[:-1]), vocabulary)
     step = max(1, _CHUNK_ELEMENTS[logits.is_cpu] // vocabulary)
     for start in range(0, len(rows), step):
         at = slice(start, start + step)
-        x = rows[at].double() / temperature
+        x, slope = shaping.apply(rows[at], at)
         top = x.amax(-1, keepdim=True)
         log_sum = (x - top).exp_().sum(-1, keepdim=True).log()
         logp = (x - top).sub_(log_sum)
@@ -53,7 +84,7 @@ def _chunks(logits: Tensor, temperature: float, blur: Tensor | None) -> Iterator
         ties = (p[:, 1:] == p[:, :-1]).logical_and_(p[:, 1:] > 0).sum(-1, keepdim=True)
         biased = running_share((ties * vocabulary).sqrt() / 8)
         running = (vocabulary**0.5 / 2 + lost / 4 + biased) / (PLAIN_TERMS * least)
-        yield _Rows(at, logp, p, entropy, size, running.nan_to_num_(0))
+        yield _Rows(at, logp, p, entropy, size, running.nan_to_num_(0), slope)
 
 
 def _labelled(logits: Tensor, labels: Tensor) -> Tensor:
@@ -61,10 +92,10 @@ def _labelled(logits: Tensor, labels: Tensor) -> Tensor:
     return logits[tuple(slice(size) for size in labels.shape)]
 
 
-def _targets(labels: Tensor, ignore_index: int | None) -> tuple[Tensor, Tensor]:
+def _targets(labels: Tensor, ignore_index: int | None, shaping: Shaping) -> tuple[Tensor, Tensor]:
     """A column of labels that are safe to index with, and whether each one counts."""
     labels = labels.reshape(-1, 1).long()
-    counts = torch.ones_like(labels).bool() if ignore_index is None else labels != ignore_index
+    counts = shaping.counts if ignore_index is None else shaping.counts & (labels != ignore_index)
     return labels * counts, counts
 
 
@@ -72,15 +103,16 @@ def token_stats(
     logits: Tensor,
     labels: Tensor,
     *,
-    temperature: float = 1.0,
     ignore_index: int | None = None,
     dtype: torch.dtype | None = None,
     blur: Tensor | None = None,
+    **options: Any,
 ) -> tuple[Exact, Exact]:
-    index, counts = _targets(labels, ignore_index)
+    shaping = Shaping(labels, **options)
+    index, counts = _targets(labels, ignore_index, shaping)
     found = logits.new_zeros((5, labels.numel(), 1), dtype=torch.float64)
     logprob, logprob_terms, entropy, entropy_terms, running = found
-    for rows in _chunks(_labelled(logits, labels), temperature, blur):
+    for rows in _chunks(_labelled(logits, labels), shaping, blur):
         running[rows.at] = rows.running
         logprob[rows.at] = rows.logp.gather(-1, index[rows.at]).where(counts[rows.at], 0.0)
         logprob_terms[rows.at] = rows.size.gather(-1, index[rows.at]).where(counts[rows.at], 0.0)
@@ -89,6 +121,8 @@ def token_stats(
         if blur is not None:
             slopes = rows.p * (rows.logp + rows.entropy).abs().nan_to_num_(posinf=0)
             entropy_terms[rows.at] += (slopes * blur[rows.at]).sum(-1, keepdim=True)
+
+    found.masked_fill_(~shaping.counts, 0)
 
     def shaped(*columns: Tensor) -> Exact:
         value, terms, more = (column.reshape(labels.shape) for column in columns)
@@ -105,21 +139,24 @@ def token_stats_gradient(
     logprob_upstream: Tensor,
     entropy_upstream: Tensor,
     *,
-    temperature: float = 1.0,
     ignore_index: int | None = None,
     blur: Tensor | None = None,
+    **options: Any,
 ) -> Exact:
-    index, counts = _targets(labels, ignore_index)
-    a = logprob_upstream.reshape(-1, 1).double() * counts / temperature
-    b = entropy_upstream.reshape(-1, 1).double() / temperature
+    shaping = Shaping(labels, **options)
+    index, counts = _targets(labels, ignore_index, shaping)
+    a = logprob_upstream.reshape(-1, 1).double() * counts * shaping.steepest
+    b = entropy_upstream.reshape(-1, 1).double() * shaping.steepest
     value = logits.new_zeros((labels.numel(), logits.shape[-1]), dtype=torch.float64)
     terms = torch.zeros_like(value, dtype=torch.float32)
     running = value.new_zeros(())
-    for rows in _chunks(_labelled(logits, labels), temperature, blur):
+    for rows in _chunks(_labelled(logits, labels), shaping, blur):
         at, p, running = rows.at, rows.p, running.maximum(rows.running.max())
         hit = torch.zeros_like(p).scatter_(-1, index[at], 1.0)
         logp = rows.logp.where(p != 0, 0.0)
         value[at] = a[at] * (hit - p) - b[at] * p * (logp + rows.entropy)
+        if rows.slope is not None:
+            value[at] *= rows.slope
         weight = a[at].abs() + b[at].abs() * (1 + logp.abs() + rows.entropy)
         # A probability may underflow, and so may its product with a small upstream.
         underflow = weight.maximum(weight.sign()) * _SMALLEST_PROBABILITY

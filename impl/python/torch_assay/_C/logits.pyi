@@ -1,12 +1,10 @@
-import torch
+from typing import Any
+
 from torch import Tensor
 
 def dtensor_stats(
-    logits: Tensor,
-    labels: Tensor | None,
-    temperature: float,
-    ignore_index: int | None,
-    dtype: torch.dtype | None,
-    inplace_backward: bool,
-    /,
+    logits: Tensor, labels: Tensor | None, **keywords: Any
+) -> tuple[Tensor, Tensor]: ...
+def dtensor_head_stats(
+    hidden: Tensor, weight: Tensor, labels: Tensor, **keywords: Any
 ) -> tuple[Tensor, Tensor]: ...

@@ -11,6 +11,16 @@ def get_global_statistics(
 def whiten_on_ranks(
     xs: Tensor, mask: Tensor | None, shift_mean: bool, accelerator: Accelerator
 ) -> Tensor: ...
+def advantages_on_ranks(
+    rewards: Tensor,
+    ids: Tensor | None,
+    size: int,
+    eps: float,
+    correction: float,
+    scale: bool,
+    accelerator: Accelerator,
+    /,
+) -> Tensor: ...
 def reduce_mean(tensor: Tensor) -> Tensor: ...
 
 class RunningMoments:
