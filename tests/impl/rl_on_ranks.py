@@ -144,7 +144,7 @@ def lora_refusals():
     merge(sharded)
     sharded.unshard()
     with pytest.raises(ValueError, match="gathered since"):
-        unmerge(sharded)
+        unmerge(sharded.base_model)  # A PeftModel may reshard by itself.
     sharded.reshard()
     unmerge(sharded)
     assert_close(state(sharded), before, rtol=0, atol=0)

@@ -8,6 +8,7 @@ from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import register_pytree_node
 
 
 def refuse(what: str) -> NoReturn:
@@ -19,7 +20,6 @@ def refuse(what: str) -> NoReturn:
 class Deferred:
     """`scale * (the sum of hidden @ weight.T + bias)`, or with a cap `cap * tanh` of that."""
 
-    # No dataclass, since FSDP would look into one for the tensors that a module returns.
     def __init__(
         self,
         terms: tuple[tuple[Tensor, Tensor], ...],
@@ -138,3 +138,11 @@ class Deferred:
             case "add", [Tensor() as bias, logits], None:
                 return logits + bias
         refuse(f"the model passes its logits to {function.__name__}")
+
+
+# FSDP hooks the tensors that a module returns, to gather its weights again for the backward pass.
+register_pytree_node(
+    Deferred,
+    lambda logits: ([logits.terms, logits.bias], (logits.dtype, logits.scale, logits.cap)),
+    lambda tensors, rest: Deferred(*tensors, *rest),
+)

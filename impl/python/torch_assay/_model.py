@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from functools import partial
+from types import MethodType
 from typing import Any
 
 import torch
@@ -46,7 +46,7 @@ def _is_resharded_early(owner: nn.Module, linear: nn.Module) -> bool:
     return any(hasattr(type(m), "reshard") or hasattr(type(m), "fsdp_modules") for m in modules)
 
 
-def _deferring(linear: nn.Linear, copies: bool, hidden: Tensor) -> Any:
+def _deferring(linear: nn.Linear, hidden: Tensor, copies: bool = False) -> Any:
     weight, bias = linear.weight, linear.bias
     if hidden.dim() != 3:  # DoRA finds its adapter's product this way.
         return nn.functional.linear(hidden, weight, bias)
@@ -62,6 +62,10 @@ def _deferring(linear: nn.Linear, copies: bool, hidden: Tensor) -> Any:
     return Deferred(((hidden, weight),), bias, dtype)
 
 
+def _deferring_a_copy(linear: nn.Linear, hidden: Tensor) -> Any:
+    return _deferring(linear, hidden, copies=True)
+
+
 def _defer_head(owner: nn.Module, head: nn.Module, patches: ExitStack) -> None:
     linears = [each for each in head.modules() if isinstance(each, nn.Linear)]
     for linear in linears:
@@ -70,8 +74,9 @@ def _defer_head(owner: nn.Module, head: nn.Module, patches: ExitStack) -> None:
         name = "_old_forward" if "_old_forward" in vars(linear) else "forward"  # Accelerate's.
         if getattr(getattr(linear, name), "__func__", None) is not nn.Linear.forward:
             refuse(f"the head, a {type(linear).__name__}, has a forward of its own")
-        forward = partial(_deferring, linear, _is_resharded_early(owner, linear))
-        patches.enter_context(_replaced(linear, name, forward))
+        # A method, since torch.compile would start again for each new closure.
+        forward = _deferring_a_copy if _is_resharded_early(owner, linear) else _deferring
+        patches.enter_context(_replaced(linear, name, MethodType(forward, linear)))
 
 
 def _virtual_tokens(model: nn.Module) -> int:
