@@ -5,12 +5,13 @@ torchrun --nproc-per-node 2 examples/grpo.py
 """
 
 import argparse
-import os
 from typing import Any
 
 import torch
 from datasets import Dataset
 from peft import LoraConfig
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard, register_fsdp_forward_method
 from trl import GRPOConfig, GRPOTrainer
 
 from torch_assay import token_stats_from_model
@@ -41,9 +42,17 @@ def variety(completion_ids: list[list[int]], **_: Any) -> list[float]:
     return [sum(1 / (1 + token) ** 0.25 for token in set(ids)) for ids in completion_ids]
 
 
+def shard(model: Any, accelerator: Any) -> None:
+    """By hand, because Accelerate gives CPU ranks DDP whatever they ask for."""
+    mesh = init_device_mesh(accelerator.device.type, (accelerator.num_processes,))
+    for unit in (*model.get_decoder().layers, model):
+        fully_shard(unit, mesh=mesh, reshard_after_forward=False)
+    register_fsdp_forward_method(model, "generate")
+    model._is_accelerate_prepared = True
+
+
 def make_trainer(model: str, stock: bool = False, **settings: Any) -> GRPOTrainer:
     """Under torchrun, the model is sharded by FSDP2."""
-    sharded = int(os.getenv("WORLD_SIZE", "1")) > 1
     defaults = {
         "per_device_train_batch_size": 4,
         "num_generations": 4,
@@ -56,16 +65,18 @@ def make_trainer(model: str, stock: bool = False, **settings: Any) -> GRPOTraine
         "use_cpu": not torch.cuda.is_available(),
         "bf16": False,
         "model_init_kwargs": {"dtype": torch.float32},
-        **({"fsdp": True, "fsdp_config": {"version": 2}} if sharded else {}),
     }
     prompts = [f"Write a line about the number {n}{'!' * (n % 3)}" for n in range(64)]
-    return (GRPOTrainer if stock else AssayGRPOTrainer)(
+    trainer = (GRPOTrainer if stock else AssayGRPOTrainer)(
         model,
         reward_funcs=variety,
         args=GRPOConfig(**defaults | settings),
         train_dataset=Dataset.from_dict({"prompt": prompts}),
         peft_config=LoraConfig(r=16, target_modules="all-linear", task_type="CAUSAL_LM"),
     )
+    if trainer.accelerator.num_processes > 1:
+        shard(trainer.model, trainer.accelerator)
+    return trainer
 
 
 def main() -> None:

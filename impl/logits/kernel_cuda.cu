@@ -138,7 +138,7 @@ __global__ void __launch_bounds__(kBlockThreads, (kForwardBlocks<T, Cap>))
 
 // A warp for each row. A second launch needs no counter in the workspace, and so no memset.
 template <typename T, typename Cap>
-__global__ void __launch_bounds__(kBlockThreads)
+__global__ void __launch_bounds__(kBlockThreads, 2)
     merge_slices(const ForwardArgs args, const int slices, const Cap cap,
                  const Summary<T>* partials) {
   using Team = cuda::Team<T, kWarpSize>;

@@ -142,7 +142,7 @@ __global__ void __launch_bounds__(kThreads, kWhiteningBlocks)
 constexpr int kGroupThreads = 64;
 
 template <typename T>
-__global__ void __launch_bounds__(kGroupThreads) normalize_groups(const AdvantageArgs args) {
+__global__ void __launch_bounds__(kGroupThreads, 2) normalize_groups(const AdvantageArgs args) {
   for (int64_t task = int64_t{blockIdx.x} * kGroupThreads + threadIdx.x; task < args.tasks();
        task += int64_t{gridDim.x} * kGroupThreads) {
     normalize_group<T>(args, task);

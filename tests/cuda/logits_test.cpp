@@ -123,6 +123,14 @@ TEST_P(CudaLogits, BitsDoNotDependOnAlignmentStrideOrSchedule) {
   }
 }
 
+TEST_P(CudaLogits, BitsDoNotDependOnTheBatch) {
+  const int64_t length = 9 * batch() + 5;
+  const Results alone = run_kernels(matrix(1, length)), among = run_kernels(matrix(9, length));
+  EXPECT_EQ(alone.logprobs[0], among.logprobs[0]);
+  EXPECT_EQ(alone.entropy[0], among.entropy[0]);
+  EXPECT_TRUE(std::equal(alone.gradient.begin(), alone.gradient.end(), among.gradient.begin()));
+}
+
 TEST_P(CudaLogits, Views) {
   // logits[:, :-1] of a 3 x 4 x 301 tensor, a transpose, and one value broadcast along each row.
   check(with_noise({allocate(3 * 4 * 301), GetParam(), 9, 301, 1, 2, {3, 3}, {301, 4 * 301}}));
@@ -257,21 +265,10 @@ INSTANTIATE_TEST_SUITE_P(, CudaLogitsAtScale,
                            return std::to_string(test.param.rows) + "x" +
                                   std::to_string(test.param.length);
                          });
-
-// With this many rows a block takes a whole row, batch after batch. Two blocks are checked.
-TEST(CudaLogitsManyLongRows, MatchTheExactResults) {
-  constexpr int64_t kRows = 2048;
-  constexpr int64_t kLength = 151937;
-  std::vector<BFloat16> logits(2 * kLength);
-  Problem problem{matrix_rows(logits.data(), DType::kBFloat16, 2, kLength, kLength), {5, 150000}};
-  fill(problem.logits, noise);
-  const emulator::ScopedSchedule schedule({emulator::Order::kAscending, 2});
-  expect_exact(problem, run_kernels_in_place(problem, kRows));
-}
 #else
 using CudaLogitsManyLongRows = DeviceTest;
 
-// With this many rows a block takes a whole row, batch after batch. The emulator would be too slow.
+// The emulator would be too slow.
 TEST_F(CudaLogitsManyLongRows, MatchTheExactResults) {
   constexpr int64_t kRows = 2048;
   constexpr int64_t kLength = 8192 + 2049;
