@@ -3,6 +3,9 @@ import pytest
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "gpu: needs a GPU, and is skipped without one")
+    config.addinivalue_line(
+        "markers", "alone: a busy neighbour would slow it, or run out its time limit"
+    )
 
 
 def pytest_collection_modifyitems(items):

@@ -69,7 +69,8 @@ def _on_ranks(lengths: list[int], size: int | None, context: Context) -> Call:
 
 
 def _count_collectives(utility: Function, *args: Any, **keywords: Any) -> int:
-    count = dist.distributed_c10d._get_default_group()._get_sequence_number_for_group
+    group: Any = dist.group.WORLD
+    count = group._get_sequence_number_for_group
     before = count()
     utility(*args, **keywords)
     return count() - before

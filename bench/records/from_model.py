@@ -32,7 +32,9 @@ def _inputs(kind: str, settings: dict[str, Any], context: Context) -> Call:
     for parameter in model.to(context.device).eval().requires_grad_(False).parameters():
         parameter.copy_(context.normal(parameter.shape, std=0.5))
     tokens = context.integers((2, 7), config.vocab_size)
-    return Call(model, tokens, temperature=0.7).holding(lambda: [p.data for p in model.parameters()])
+    return Call(model, tokens, temperature=0.7).holding(
+        lambda: [p.data for p in model.parameters()]
+    )
 
 
 def _exact(model: Any, tokens: Tensor, **keywords: Any) -> Any:

@@ -3,6 +3,7 @@
 #include <c10/util/hash.h>
 #include <torch/csrc/autograd/python_variable.h>
 
+#include <algorithm>
 #include <optional>
 #include <unordered_map>
 #include <unordered_set>
@@ -252,6 +253,14 @@ std::vector<Gradient> gradients_of(const py::object& model, const Declarations& 
   const auto flat = flat_shards(walk.fsdp_handles);
   const auto per_rank = declared_parameters(declared.per_rank);
   const auto tied = declared_ties(declared.tied);
+  for (const auto& [parameter, name] : tied) {
+    const auto is_it = [wanted = parameter](const Named& own) {
+      return own.parameter.ptr() == wanted;
+    };
+    TORCH_CHECK_VALUE(std::ranges::any_of(walk.found, is_it),
+                      "kai_zhang_clip_grad: tied needs the model's own parameters, and '", name,
+                      "' is none of them; take it after fully_shard, which replaces them");
+  }
   if (!declared.trusts_listed_ties) walk.listed_ties.clear();
   const bool has_group = !declared.per_rank_group.is_none();
   const int64_t own_rank = world > 1 && !per_rank.empty() ? rank_in(declared.per_rank_group) : 0;

@@ -2,6 +2,7 @@
 
 #include <ATen/ATen.h>
 #include <ATen/ExpandUtils.h>
+#include <c10/core/GradMode.h>
 
 #include <limits>
 #include <vector>
@@ -120,7 +121,7 @@ void add_options(const char* name, Request& request, double temperature,
 
   if (options.temperatures.defined()) {
     TORCH_CHECK_NOT_IMPLEMENTED(
-        !options.temperatures.requires_grad() || !at::GradMode::is_enabled(), name,
+        !options.temperatures.requires_grad() || !c10::GradMode::is_enabled(), name,
         ": has no gradient for the temperature; detach it, or divide the logits by it first");
     const Tensor scales = for_each_row(name, "a temperature", options.temperatures, request)
                               .to(at::kDouble)

@@ -256,10 +256,13 @@ Scope::Entered enter_merge(const py::object& model, const py::object& group, Exa
           return py::none();
         });
     patches.add(
-        tuner, "merge_and_unload"_name, [survey, exact, unloading](const Patch::Call& call) {
+        tuner, "merge_and_unload"_name,
+        [survey, exact, unloading, root = py::handle(model)](const Patch::Call& call) {
           const auto values =
               arguments(call, "merge_and_unload", {"progressbar", "safe_merge", "adapter_names"});
+          reshard(root);  // Or the adapters would be lost with the gathered weights.
           const TunerLayers layers(*survey, call.self);
+          layers.check_all(check_same_sharding);
           layers.check_merges({values[2], truthy(values[1]), exact});
           const py::set inside(call.self.attr("modules")());
           for (const PeftLayer& layer : survey->layers) {

@@ -113,16 +113,6 @@ py::dict base_parameters(const py::handle& module) {
                               change + ", or pass exact=False to subtract them as they are");
 }
 
-// FSDP's gathered weight is a copy, and what is done to it never reaches the shards.
-void check_same_sharding(const PeftLayer& layer) {
-  if (!Saved::is_in(layer.module)) return;
-  const py::object parameters = base_of(layer.module).attr("_parameters"_name);
-  const bool sharded = is_sharded(parameters.attr("get"_name)("weight"_name));
-  if (sharded == Saved::was_sharded(layer.module)) return;
-  refuse_unmerge(layer, sharded ? "it has been sharded since; unshard it"
-                                : "it has been gathered since; call reshard() on its FSDP module");
-}
-
 void check_can_subtract(const PeftLayer& layer, const Saved& saved,
                         const std::optional<Fusable>& fusable) {
   if (!saved.steps.empty() && fusable && !fusable->has_adapters_of(saved.steps) &&
@@ -305,6 +295,15 @@ void merge_by_peft(const PeftLayer& layer, Saved saved, const std::function<void
 }  // namespace
 
 bool is_merged(const py::handle& module) { return truthy(module.attr("merged_adapters"_name)); }
+
+void check_same_sharding(const PeftLayer& layer) {
+  if (!Saved::is_in(layer.module)) return;
+  const py::object parameters = base_of(layer.module).attr("_parameters"_name);
+  const bool sharded = is_sharded(parameters.attr("get"_name)("weight"_name));
+  if (sharded == Saved::was_sharded(layer.module)) return;
+  refuse_unmerge(layer, sharded ? "it has been sharded since; unshard it"
+                                : "it has been gathered since; call reshard() on its FSDP module");
+}
 
 void check_merge(const PeftLayer& layer, const MergeRequest& request) {
   const Names pending = pending_names(layer.module, request.adapter_names);

@@ -102,6 +102,14 @@ bool is_sharded(const py::handle& parameter) {
          is_a(parameter, loaded_class("torch.distributed.tensor", "DTensor"));
 }
 
+void reshard(const py::handle& model) {
+  const py::object unit = loaded_class("torch.distributed.fsdp", "FSDPModule");
+  if (!unit) return;
+  for (const py::handle module : model.attr("modules"_name)()) {
+    if (is_a(module, unit)) module.attr("reshard"_name)();
+  }
+}
+
 OwnPart::OwnPart(const py::handle& module, const py::handle& name)
     : values(plain_parameter(module, name)) {
   if (values.defined()) {

@@ -12,6 +12,9 @@ namespace assay::python {
 
 bool is_sharded(const py::handle& parameter);
 
+// Makes FSDP2 drop the weights that it has gathered.
+void reshard(const py::handle& model);
+
 // This rank's part of a parameter, which may be all of it.
 class OwnPart {
  public:

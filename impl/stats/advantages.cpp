@@ -68,7 +68,7 @@ Tensor advantages_aten(const Tensor& rewards, const Tensor& first,
   };
   const Tensor members = total(at::ones_like(rewards)),
                offsets = rewards - rewards.index_select(0, first);
-  const Tensor distances = offsets - total(offsets) / members;
+  Tensor distances = offsets - total(offsets) / members;
   if (!options.scale) return distances;
   const Tensor spread =
       (total(distances.square()) / (members - options.correction)).sqrt() + options.eps;

@@ -16,6 +16,8 @@ from assay_worker import selection
 from assay_worker.candidates.compiler import compiled
 from assay_worker.candidates.load import load
 
+pytestmark = pytest.mark.alone
+
 UTILITY = "entropy_from_logits"
 FIXTURES = Path(__file__).parent / "fixtures/candidates"
 EXAMPLES = Path(__file__).parents[2] / "examples"

@@ -4,6 +4,8 @@ import json
 
 import pytest
 
+pytestmark = pytest.mark.alone
+
 LATE = ("skipped", "the deadline had passed")
 # Enough for a worker to start on a busy machine. Only `endless` waits for it.
 SECONDS = 20

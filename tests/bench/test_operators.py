@@ -10,6 +10,8 @@ import pytest
 from assay_reference import InputError
 from assay_worker import catalog
 
+pytestmark = pytest.mark.alone
+
 EXAMPLE = Path(__file__).parents[2] / "examples/own_operator/catalog.py"
 KERNELS = Path(__file__).parent / "fixtures/norm_kernels.py"
 WRONG = {

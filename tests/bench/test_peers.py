@@ -115,7 +115,7 @@ def test_peers_with_entropy_join_both_workloads_from_hidden_states(monkeypatch, 
     (record,) = selection.records(["token_stats_from_hidden"])
     both, alone = (
         {name: skip for name, _, skip in peers.contenders(record.utility, case, "cuda")}
-        for case in record.workloads("full", "cuda")
+        for case in record.workloads("full", "cuda")[:2]
     )
     assert list(both) == ["trl", "liger_scaled", *extra]
     assert list(alone) == [*both, "liger", "cut_cross_entropy"]

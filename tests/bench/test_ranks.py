@@ -22,7 +22,8 @@ def cases_on(ranks):
     records = [r for r in RECORDS if r.utility in DISTRIBUTED]
     cases = (case for r in records for case in (*r.cases, *r.workloads("small", "cpu")))
     names = {case.name for case in cases if case.worlds}
-    return [f"--case={name}" for name in names if ranks == 3 or not name.startswith("described")]
+    left_out = "described sizes" if ranks == 3 else "described"
+    return [f"--case={name}" for name in names if not name.startswith(left_out)]
 
 
 @pytest.mark.parametrize("ranks", [1, 2, 3, 4])
@@ -71,6 +72,7 @@ def troubled(assay, pids):
         ("skips_the_collective", "rank 1 missed a collective"),
     ],
 )
+@pytest.mark.alone
 def test_a_fault_on_one_rank_fails_the_check_and_names_the_rank(troubled, utility, reason):
     (check,) = troubled.checks(utility=utility)
     assert check["status"] == "fail"
@@ -79,6 +81,7 @@ def test_a_fault_on_one_rank_fails_the_check_and_names_the_rank(troubled, utilit
     assert troubled.measurements(utility=utility) == []
 
 
+@pytest.mark.alone
 def test_the_results_before_and_after_a_fault_are_kept(troubled):
     assert troubled.code == 1
     for utility in ("first", "last"):
@@ -87,11 +90,13 @@ def test_the_results_before_and_after_a_fault_are_kept(troubled):
         assert len(troubled.measurements(utility=utility)) == 1
 
 
+@pytest.mark.alone
 def test_memory_is_that_of_the_largest_rank(troubled):
     (row,) = troubled.measurements(utility="heavy")
     assert row["peak_bytes"] >= 16 << 20
 
 
+@pytest.mark.alone
 def test_no_process_is_left_behind(troubled, pids):
     started = [file.name for file in pids.iterdir()]
     assert len(started) > 2

@@ -155,6 +155,17 @@ def lora_refusals():
     assert not any(layer.merged for layer in sharded.base_model.model)
 
 
+def lora_unloaded_after_a_pass():
+    plain = adapted()
+    sharded = fully_shard(copy.deepcopy(plain), mesh=LINE)
+    sharded.unshard()
+    for model in (plain, sharded):
+        with ta.patch_lora_merge(model):
+            model.merge_and_unload()
+    sharded.reshard()
+    assert_close(state(sharded), state(plain), rtol=0, atol=0)
+
+
 KINDS = [make for make, _ in list(LAYERS.values())[:4]] + [
     lambda: nn.Linear(259, 515),
     lambda: nn.Linear(5, 1),
@@ -187,6 +198,7 @@ SCENARIOS = {
     "LoRA a layer at a time": partial(lora_cycle, KINDS, [{}], LINE, True),
     "LoRA with a bias": partial(lora_cycle, LINEARS, [{"lora_bias": True}], LINE),
     "DoRA": partial(lora_cycle, [*LINEARS, KINDS[3]], [DORA], LINE),
+    "LoRA unloaded after a pass": lora_unloaded_after_a_pass,
     "LoRA's refusals": lora_refusals,
 }
 

@@ -85,7 +85,17 @@ def test_a_model_that_does_more_to_its_logits_is_refused(change):
     assert model(IDS).logits.shape == (2, 6, 67)
 
 
-@pytest.mark.parametrize("keywords", [{"labels": IDS}, {"logits_to_keep": 2}])
-def test_keywords_that_need_or_cut_the_logits_are_refused(keywords):
-    with pytest.raises(NotImplementedError):
+@pytest.mark.parametrize("keywords", [{"labels": IDS}, {"logit_scale": 0.1}, {"softcap": 2.0}])
+def test_keywords_that_the_model_would_swallow_are_refused(keywords):
+    with pytest.raises(TypeError, match=f"takes no {next(iter(keywords))}"):
         token_stats_from_model(tiny("llama"), IDS, **keywords)
+
+
+def test_logits_that_are_cut_short_are_refused():
+    with pytest.raises(NotImplementedError, match="logits of shape"):
+        token_stats_from_model(tiny("llama"), IDS, logits_to_keep=2)
+
+
+def test_an_ignored_token_has_a_log_prob_of_zero():
+    logprobs, _ = token_stats_from_model(tiny("llama"), IDS, ignore_index=5)
+    assert torch.equal(logprobs == 0, IDS[:, 1:] == 5)

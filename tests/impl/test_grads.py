@@ -140,3 +140,9 @@ def test_the_example_runs_on_two_ranks(tmp_path):
     # The rewards are 0, 1 and 0, 1, 2, and the gradients are [3, 4] and four sixes.
     for output, shard in zip(outputs, (1.5, 2), strict=True):
         assert f"mean 0.8, variance 0.56, count 5, norm 13, clipped shard {shard}\n" in output
+
+
+def test_a_tie_of_something_that_is_no_parameter_is_refused():
+    layer = torch.nn.Linear(2, 2)
+    with pytest.raises(ValueError, match="'words' is none of them"):
+        kai_zhang_clip_grad(layer, 1.0, tied={"words": layer.weight.data})

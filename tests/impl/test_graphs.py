@@ -13,7 +13,7 @@ IGNORED = -100
 
 
 class Draw:
-    """Seeded inputs. Rows of a `length` of 20,001 are cut into slices, and of 301 are not."""
+    """Seeded inputs. Rows of a `length` of 40,001 are cut into slices, and of 301 are not."""
 
     def __init__(self, seed, length, dtype):
         self.generator = torch.Generator().manual_seed(seed)
@@ -46,6 +46,11 @@ def with_gradients(function, **keywords):
 
 def from_hidden(hidden, weight, bias, labels):
     return ta.token_stats_from_hidden(hidden, weight, labels, bias=bias, ignore_index=IGNORED)
+
+
+def with_options(logits, labels):
+    temperature = 1 + labels.abs() / logits.shape[-1]
+    return ta.token_stats(logits, labels, temperature=temperature, softcap=3, mask=labels >= 0)
 
 
 def statistics(xs, mask):
@@ -98,6 +103,7 @@ CASES = {
         with_gradients(ta.token_stats, ignore_index=IGNORED, inplace_backward=True),
         labelled,
     ),
+    "token_stats with options": (with_gradients(with_options), labelled),
     "token_stats_from_hidden": (
         with_gradients(from_hidden),
         lambda d: [d.normal(2, 3, 16), d.normal(d.length, 16), d.normal(d.length), d.labels()],
@@ -107,6 +113,7 @@ CASES = {
         lambda d: [d.rows().softmax(-1)],
     ),
     "whiten": (ta.whiten, masked),
+    "group_advantages": (lambda rewards: ta.group_advantages(rewards, 3), logits),
     "get_global_statistics": (statistics, masked),
     "sum_of_squares": (lambda a, b: OPS.sum_of_squares([a, b[..., ::2]], [1, 0.5]), gradients),
     "scale_": (scale, gradients),
@@ -125,7 +132,7 @@ def test_every_public_operator_has_a_case():
 
 @pytest.mark.gpu
 @pytest.mark.usefixtures("version")
-@pytest.mark.parametrize(("length", "dtype"), [(301, torch.float32), (20_001, torch.bfloat16)])
+@pytest.mark.parametrize(("length", "dtype"), [(301, torch.float32), (40_001, torch.bfloat16)])
 @pytest.mark.parametrize("name", CASES)
 def test_a_replay_on_new_values_gives_the_bits_of_an_eager_call(name, length, dtype):
     step, make_inputs = CASES[name]

@@ -107,6 +107,7 @@ def test_a_changing_temperature_is_compiled_once_more_at_most(function, kind, mo
         ),
         ({"temperature": torch.ones(1, requires_grad=True)}, NotImplementedError, "no gradient"),
         ({"mask": torch.ones(2)}, RuntimeError, "a mask on cpu that broadcasts"),
+        ({"softcap": torch.ones((), requires_grad=True)}, NotImplementedError, "no gradient"),
         ({"softcap": 0.0}, ValueError, "softcap must be positive"),
         ({"logit_scale": math.nan}, ValueError, "logit_scale must be positive"),
     ],

@@ -8,6 +8,8 @@ from pathlib import Path
 
 import pytest
 
+pytestmark = pytest.mark.alone
+
 SCRIPTS = Path(__file__).parents[2] / "scripts"
 PROGRAM = SCRIPTS.parent / "build/site/torch_assay/bin/assay"
 

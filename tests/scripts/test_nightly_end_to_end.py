@@ -6,6 +6,10 @@ import subprocess
 from pathlib import Path
 from xml.etree import ElementTree
 
+import pytest
+
+pytestmark = pytest.mark.alone
+
 HERE = Path(__file__).parent
 
 

@@ -65,6 +65,13 @@ def get_category_distribution_entropy(
     return torch.ops.assay.get_category_distribution_entropy(bsz, logits, dtype=dtype)
 
 
+def _constants(**numbers: Any) -> dict[str, Any]:
+    for name, number in numbers.items():
+        if getattr(number, "requires_grad", False) and torch.is_grad_enabled():
+            raise NotImplementedError(f"{name} gets no gradient; detach it, or apply it yourself")
+    return numbers
+
+
 def _temperature(temperature: float | Tensor) -> dict[str, Any]:
     if isinstance(temperature, Tensor):
         return {"temperatures": temperature}
@@ -98,8 +105,7 @@ def token_stats(
         logits,
         labels,
         **_temperature(temperature),
-        logit_scale=logit_scale,
-        softcap=softcap,
+        **_constants(logit_scale=logit_scale, softcap=softcap),
         mask=mask,
         ignore_index=ignore_index,
         dtype=dtype,
@@ -132,8 +138,7 @@ def token_stats_from_hidden(
         labels,
         bias=bias,
         **_temperature(temperature),
-        logit_scale=logit_scale,
-        softcap=softcap,
+        **_constants(logit_scale=logit_scale, softcap=softcap),
         mask=mask,
         ignore_index=ignore_index,
         dtype=dtype,

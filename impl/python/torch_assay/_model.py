@@ -47,7 +47,8 @@ def _is_resharded_early(owner: nn.Module, linear: nn.Module) -> bool:
 
 
 def _deferring(linear: nn.Linear, hidden: Tensor, copies: bool = False) -> Any:
-    weight, bias = linear.weight, linear.bias
+    weight: Tensor = linear.weight
+    bias: Tensor | None = linear.bias
     if hidden.dim() != 3:  # DoRA finds its adapter's product this way.
         return nn.functional.linear(hidden, weight, bias)
     if {type(hidden), type(weight)} - {Tensor, nn.Parameter}:
@@ -91,6 +92,7 @@ def token_stats_from_model(
     *,
     temperature: float | Tensor = 1.0,
     mask: Tensor | None = None,
+    ignore_index: int | None = None,
     dtype: torch.dtype | None = None,
     **kwargs: Any,
 ) -> tuple[Tensor, Tensor]:
@@ -103,6 +105,12 @@ def token_stats_from_model(
         raise ValueError(
             f"token_stats_from_model: needs ids of shape [batch, length], got {[*input_ids.shape]}"
         )
+    # A model would swallow these.
+    for name in ("labels", "logit_scale", "softcap", "bias", "inplace_backward"):
+        if kwargs.get(name) is not None:
+            raise TypeError(
+                f"token_stats_from_model: takes no {name}=; the model and its ids decide"
+            )
     owner, head = _owner_and_head(model)
     forward, length = owner.forward, input_ids.shape[1]
 
@@ -128,6 +136,7 @@ def token_stats_from_model(
                 logit_scale=logits.scale * (logits.cap or 1),
                 softcap=logits.cap,
                 mask=None if mask is None else mask.to(hidden.device),
+                ignore_index=ignore_index,
                 dtype=dtype or logits.dtype,
             )
 

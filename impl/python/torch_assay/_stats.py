@@ -44,10 +44,15 @@ def group_advantages(
     `groups` is the size of a group of consecutive rewards, or an integer id for each reward. With
     a distributed `accelerator`, a group may span ranks. There is no gradient.
     """
+    if isinstance(scale, str):
+        raise TypeError(f"group_advantages: scale needs True or False, got {scale!r}")
     if isinstance(groups, int | Integral):
         ids, size = None, int(groups)
     else:
-        ids, size = torch.as_tensor(groups, device=rewards.device), 1
+        try:
+            ids, size = torch.as_tensor(groups, device=rewards.device), 1
+        except (TypeError, ValueError) as error:
+            raise TypeError("group_advantages: groups needs a size, or integer ids") from error
     if accelerator is not None and accelerator.use_distributed:
         return advantages_on_ranks(rewards, ids, size, eps, correction, bool(scale), accelerator)
     return torch.ops.assay.group_advantages(rewards, ids, size, eps, correction, bool(scale))
