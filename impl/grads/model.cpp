@@ -222,7 +222,8 @@ std::unordered_set<PyObject*> declared_parameters(const py::object& per_rank) {
   return found;
 }
 
-std::unordered_map<PyObject*, std::string> declared_ties(const py::object& tied) {
+std::unordered_map<PyObject*, std::string> declared_ties(const py::object& tied,
+                                                         const std::vector<Named>& own) {
   std::unordered_map<PyObject*, std::string> names;
   if (tied.is_none()) return names;
   const auto require = [&](bool holds, const py::handle& got) {
@@ -235,7 +236,11 @@ std::unordered_map<PyObject*, std::string> declared_ties(const py::object& tied)
   for (const auto& [name, parameter] : py::dict(tied)) {
     require(py::isinstance<py::str>(name), name);
     require(THPVariable_Check(parameter.ptr()), parameter);
-    names[parameter.ptr()] = name.cast<std::string>();
+    const std::string& text = names[parameter.ptr()] = name.cast<std::string>();
+    const auto address = [](const Named& named) { return named.parameter.ptr(); };
+    TORCH_CHECK_VALUE(std::ranges::count(own, parameter.ptr(), address) > 0,
+                      "kai_zhang_clip_grad: tied needs the model's own parameters, and '", text,
+                      "' is none of them; take it after fully_shard, which replaces them");
   }
   return names;
 }
@@ -252,15 +257,7 @@ std::vector<Gradient> gradients_of(const py::object& model, const Declarations& 
   ParameterWalk walk = parameters_of(model);
   const auto flat = flat_shards(walk.fsdp_handles);
   const auto per_rank = declared_parameters(declared.per_rank);
-  const auto tied = declared_ties(declared.tied);
-  for (const auto& [parameter, name] : tied) {
-    const auto is_it = [wanted = parameter](const Named& own) {
-      return own.parameter.ptr() == wanted;
-    };
-    TORCH_CHECK_VALUE(std::ranges::any_of(walk.found, is_it),
-                      "kai_zhang_clip_grad: tied needs the model's own parameters, and '", name,
-                      "' is none of them; take it after fully_shard, which replaces them");
-  }
+  const auto tied = declared_ties(declared.tied, walk.found);
   if (!declared.trusts_listed_ties) walk.listed_ties.clear();
   const bool has_group = !declared.per_rank_group.is_none();
   const int64_t own_rank = world > 1 && !per_rank.empty() ? rank_in(declared.per_rank_group) : 0;
@@ -280,9 +277,8 @@ std::vector<Gradient> gradients_of(const py::object& model, const Declarations& 
     const auto listed = walk.listed_ties.find(name);
     const bool is_declared = tied.contains(parameter.ptr());
     const bool is_tied = is_declared || listed != walk.listed_ties.end();
-    gradient.name = is_declared ? tied.at(parameter.ptr())
-                    : is_tied   ? listed->second
-                                : std::move(name);
+    gradient.name = std::move(name);
+    if (is_tied) gradient.name = is_declared ? tied.at(parameter.ptr()) : listed->second;
     if (const auto shard = flat.find(parameter.ptr()); shard != flat.end()) {
       if (!shard->second.first_name.empty()) gradient.name += " from " + shard->second.first_name;
       if (shard->second.ranks > 1) cut(gradient, kByFsdp, shard->second.rank);
