@@ -6,7 +6,6 @@ from functools import partial
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from assay_catalog import Floats, Labels, Number, OneOf, Size, series
@@ -18,16 +17,14 @@ from assay_catalog.record import (
     Bound,
     Call,
     Case,
-    Function,
     Record,
     Tolerance,
     Workload,
-    returns,
     shape_name,
 )
 from assay_reference.exact import advantages as exact
 
-from .stats import the_accelerator
+from .stats import counting_collectives, the_accelerator
 
 _case = partial(Case, golden=False, original=False)
 _KEYWORDS: dict[str, Any] = {
@@ -68,14 +65,6 @@ def _on_ranks(lengths: list[int], size: int | None, context: Context) -> Call:
     return Call(rewards, groups, accelerator=the_accelerator())
 
 
-def _count_collectives(utility: Function, *args: Any, **keywords: Any) -> int:
-    group: Any = dist.group.WORLD
-    count = group._get_sequence_number_for_group
-    before = count()
-    utility(*args, **keywords)
-    return count() - before
-
-
 def _literal(rewards: list[Any], groups: int, context: Context, **keywords: Any) -> Call:
     return Call(torch.tensor(rewards, device=context.device), groups, **keywords)
 
@@ -95,8 +84,8 @@ def _cases() -> Iterator[Case]:
         yield _case(
             f"{name}, on ranks", partial(_on_ranks, lengths, size), single, worlds=TWO_OR_MORE
         )
-    counted = _case("one collective", partial(_on_ranks, [5, 2], 4), single, worlds=TWO_OR_MORE)
-    yield replace(counted, drive=_count_collectives, exact=returns(1), promise="one collective")
+    counted = counting_collectives(_case("", partial(_on_ranks, [5, 2], 4)), None)
+    yield replace(counted, dtype=single, golden=False, original=False, worlds=TWO_OR_MORE)
     yield from series.cases(_BY_SIZE)
     yield from series.cases(_BY_ID, ", by id")
 

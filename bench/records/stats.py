@@ -76,7 +76,7 @@ def _whole(result: object) -> object:
     return result
 
 
-def _counting_collectives(case: Case, divergence: Divergence | None) -> Case:
+def counting_collectives(case: Case, divergence: Divergence | None) -> Case:
     def drive(utility: Function, *args: Any, **kwargs: Any) -> int:
         group: Any = dist.group.WORLD
         before = group._get_sequence_number_for_group()
@@ -214,7 +214,7 @@ def _masked_cases(make: MakeCase) -> Iterator[Case]:
 
     yield _on_ranks(make("unequal batches", F32, _all_counted(_unequal)), SEVERAL)
     yield _on_ranks(make("an empty batch", F32, _all_counted(_none_on_rank_0)), SEVERAL)
-    yield _counting_collectives(make("", F32, _padded((3, 41))), _TWO_COLLECTIVES)
+    yield counting_collectives(make("", F32, _padded((3, 41))), _TWO_COLLECTIVES)
 
 
 def _sequence_cases(make: MakeCase, right: Function, values_at: int) -> Iterator[Case]:
@@ -494,7 +494,7 @@ def _moments_cases() -> Iterator[Case]:
     yield _on_ranks(
         make("unequal batches", F32, lambda c: [_unequal(c), _none_on_rank_0(c)]), SEVERAL
     )
-    yield _counting_collectives(make("", F32, drifting(20)), _TWO_COLLECTIVES)
+    yield counting_collectives(make("", F32, drifting(20)), _TWO_COLLECTIVES)
 
 
 def _mean_case(
@@ -576,7 +576,7 @@ def _mean_cases() -> Iterator[Case]:
     in_place = Divergence("the original divides in place, which raises for integers")
     yield make("integers", F32, integers, divergence=in_place)
     yield make("bools", F32, lambda context: integers(context) > 500, divergence=in_place)
-    yield _counting_collectives(make("", F32, normal(3)), None)
+    yield counting_collectives(make("", F32, normal(3)), None)
     yield from series.cases(_MEANS, worlds=ANY_WORLD)
 
 

@@ -182,11 +182,9 @@ Results run_kernels(const Problem& problem) {
   return run_on(problem, copies.of(problem.logits), copies);
 }
 
-Results run_kernels_in_place(const Problem& problem, int64_t rows) {
+Results run_kernels_in_place(const Problem& problem) {
   DeviceCopies copies;
-  Rows logits = problem.logits;
-  logits.count = rows;
-  return run_on(problem, logits, copies);
+  return run_on(problem, problem.logits, copies);
 }
 
 void expect_exact(const Problem& problem, const Results& results) {

@@ -36,9 +36,9 @@ void fill(const Rows& logits, const std::function<double(int64_t, int64_t)>& val
 // Runs both kernels on poisoned outputs and workspace, each of exactly the size it needs.
 Results run_kernels(const Problem& problem);
 
-// For a grid or a view too large to copy, under the emulator only: the kernels read the logits
-// where they are. They are told of `rows` rows, and the schedule must stop them in time.
-Results run_kernels_in_place(const Problem& problem, int64_t rows);
+// For a view too large to copy, under the emulator only: the kernels read the logits where they
+// are.
+Results run_kernels_in_place(const Problem& problem);
 
 // Compares with the definitions, evaluated in long double.
 void expect_exact(const Problem& problem, const Results& results);

@@ -217,7 +217,7 @@ TEST_P(CudaLogits, OffsetsBeyond32Bits) {
   for (const Rows& logits : {matrix_rows(memory.get(), GetParam(), 2, 1000, kFar),
                              Rows{memory.get(), GetParam(), 2, 2, kFar, 1, {2}, {1}}}) {
     const Problem problem = with_noise(logits);
-    expect_exact(problem, run_kernels_in_place(problem, logits.count));
+    expect_exact(problem, run_kernels_in_place(problem));
   }
 }
 
