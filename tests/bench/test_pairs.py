@@ -10,6 +10,7 @@ from pathlib import Path
 import jsonschema
 import pytest
 
+pytestmark = pytest.mark.alone
 ROOT = Path(__file__).parents[2]
 SITE = ROOT / "build/site"
 FIXTURES = Path(__file__).parent / "fixtures"
@@ -159,8 +160,6 @@ def test_the_old_side_runs_the_old_library_and_its_own_workloads_are_missed(judg
     append(old / "torch_assay/__init__.py", "def whiten(*args, **kwargs): raise KeyError")
     gone = """
 import dataclasses
-
-pytestmark = pytest.mark.alone
 _at = [record.utility for record in RECORDS].index("whiten")
 _first = RECORDS[_at].workloads("small", "cpu")[0]
 _gone = [dataclasses.replace(_first, name="64x2048 gone")]

@@ -67,7 +67,7 @@ def get_category_distribution_entropy(
 
 def _constants(**numbers: Any) -> dict[str, Any]:
     for name, number in numbers.items():
-        if getattr(number, "requires_grad", False) and torch.is_grad_enabled():
+        if isinstance(number, Tensor) and number.requires_grad and torch.is_grad_enabled():
             raise NotImplementedError(f"{name} gets no gradient; detach it, or apply it yourself")
     return numbers
 
