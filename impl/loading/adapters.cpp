@@ -3,6 +3,8 @@
 #include <ATen/ATen.h>
 
 #include <array>
+#include <functional>
+#include <limits>
 #include <map>
 #include <set>
 
@@ -120,21 +122,63 @@ std::optional<double> neutral_value(const std::string& container) {
   return zeros.contains(container) ? std::optional(0.0) : std::nullopt;
 }
 
-// Which tells its values from those that `to_empty` leaves.
-bool was_written(const Weight* weight) {
-  if (!weight->had_values) return false;
-  const auto tensor = weight->tensor.cast<at::Tensor>();
-  return !tensor.is_inference() && (tensor._version() > 0 || tensor.grad().defined());
+// Whether an initialiser, and training after it, could have given these values. Memory that was
+// never written is all zeros, or holds pointers and small integers, which are subnormal as floats.
+bool could_be_initialised(const ModelState& state, const Weight& weight) {
+  constexpr double kLargest = 1e6;
+  const at::Tensor values = local_tensor(weight.tensor).to(at::kFloat), sizes = values.abs();
+  const auto count = [](const at::Tensor& flags) { return flags.sum().item<int64_t>(); };
+  if (count(sizes < kLargest) < values.numel()) return false;
+  const std::optional<double> neutral = neutral_value(part_of(state, weight, 0));
+  if (neutral == 0.0 || count(values != neutral.value_or(NAN)) == 0) return true;
+  const int64_t zeros = count(sizes == 0);
+  return count(sizes < std::numeric_limits<float>::min()) == zeros && 2 * zeros < values.numel() &&
+         (neutral || values.numel() == 1 || count(values != values.flatten()[0]) > 0);
 }
+
+// Tells an adapter's own values from those that `to_empty` leaves. Torch counts the writes to a
+// tensor, but a copy or a shard of it starts at none again, so then its values must tell. One layer
+// may look right by chance, so all the layers of the adapter are asked.
+class Written {
+ public:
+  explicit Written(const ModelState& state) : state_(state) {}
+
+  bool operator()(const Weight* weight) {
+    if (!weight->had_values) return false;
+    const auto tensor = weight->tensor.cast<at::Tensor>();
+    if (!tensor.is_inference() && (tensor._version() > 0 || tensor.grad().defined())) return true;
+    const auto [entry, is_new] = by_name_.try_emplace(adapter_name(state_, *weight));
+    if (is_new) entry->second = has_own_values(entry->first);
+    return entry->second;
+  }
+
+ private:
+  bool has_own_values(const std::string& name) const {
+    bool has_evidence = false;
+    for (const Weight* weight : state_.weights()) {
+      if (!weight->is_parameter || !weight->had_values || !state_.is_adapter(*weight) ||
+          adapter_name(state_, *weight) != name || is_magnitude(state_, *weight) ||
+          local_tensor(weight->tensor).numel() == 0) {
+        continue;
+      }
+      if (!could_be_initialised(state_, *weight)) return false;
+      has_evidence |= neutral_value(part_of(state_, *weight, 0)) != 0.0;
+    }
+    return has_evidence;
+  }
+
+  const ModelState& state_;
+  std::map<std::string, bool> by_name_;
+};
 
 // Whether it has no neutral part, so that its values cannot show if it was trained.
 bool starts_random(const Recipe& recipe) {
   return recipe.method->reset == nullptr || !truthy(recipe.choice);
 }
 
-// Or may have been: one that starts at random gets here only if it could not be kept.
+// Of a weight that was written. Or may have been: one that starts at random gets here only if it
+// could not be kept.
 bool is_trained(const ModelState& state, const Recipe& recipe, const Weight& weight) {
-  if (!was_written(&weight)) return false;
   if (starts_random(recipe)) return weight.is_parameter;
   const std::string container = part_of(state, weight, 0);
   const std::optional<double> neutral = neutral_value(container);
@@ -166,6 +210,7 @@ std::map<Adapter, std::vector<Weight*>> by_adapter(const ModelState& state,
   }
   if (adapters.empty()) return adapters;
   const std::vector<bool> on_meta = layers_on_meta(state);
+  Written was_written(state);
   std::erase_if(adapters, [&](const auto& entry) {
     const auto was_given = [](const Weight* weight) {
       return weight->is_parameter && weight->had_values;
@@ -175,8 +220,8 @@ std::map<Adapter, std::vector<Weight*>> by_adapter(const ModelState& state,
     // Random values are as good as new ones, and trained ones must stay. But DoRA's magnitudes
     // may be those of the weights that are being replaced.
     const auto is_derived = [&](const Weight* weight) { return is_magnitude(state, *weight); };
-    return std::ranges::any_of(entry.second, was_written) &&
-           std::ranges::none_of(entry.second, is_derived) &&
+    return std::ranges::none_of(entry.second, is_derived) &&
+           std::ranges::any_of(entry.second, std::ref(was_written)) &&
            starts_random(recipe_of(state, entry.first));
   });
   return adapters;
@@ -218,13 +263,16 @@ void check_adapters(const ModelState& state, const std::vector<Weight*>& wanted)
 }
 
 void check_none_is_trained(const ModelState& state, const std::vector<Weight*>& wanted) {
+  Written was_written(state);
   for (const auto& [adapter, weights] : by_adapter(state, wanted)) {
     const Recipe recipe = recipe_of(state, adapter);
     for (const Weight* weight : weights) {
-      if (!is_trained(state, recipe, *weight)) continue;
-      raise(PyExc_ValueError,
-            c10::str("WeightLoader: would lose the trained values of '", weight->name(),
-                     "', which the checkpoint lacks; load the base model first, then the adapter"));
+      if (!was_written(weight) || !is_trained(state, recipe, *weight)) continue;
+      raise(
+          PyExc_ValueError,
+          c10::str("WeightLoader: would lose the trained values of '", weight->name(),
+                   "', which the checkpoint lacks; load the base model first, then the adapter, or "
+                   "leave a new adapter on the meta device"));
     }
   }
 }

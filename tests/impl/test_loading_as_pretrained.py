@@ -267,17 +267,33 @@ def test_stored_adapters_are_loaded_and_must_be_whole(saved, tmp_path):
         WeightLoader.load(model, tmp_path, "cpu", strict=True)
 
 
+def as_it_is(model):
+    return model
+
+
+def with_new_parameters(model):
+    """As sharding or unpickling gives them: the same values, and no count of writes."""
+    for module in model.modules():
+        for name, old in module.named_parameters(recurse=False):
+            setattr(module, name, torch.nn.Parameter(old.data.clone(), old.requires_grad))
+    return model
+
+
+MOVES = [as_it_is, copy.deepcopy, with_new_parameters]
+
+
 @pytest.mark.parametrize(
     "adapter", ["LoRA", "gaussian", "DoRA on embeddings", "AdaLoRA", "IA3", "LoHa", "LoKr"]
 )
-@pytest.mark.parametrize("fused", [False, True])
-def test_a_trained_adapter_is_not_started_afresh(saved, adapter, fused):
+@pytest.mark.parametrize(("fused", "moved"), [(True, as_it_is), *[(False, move) for move in MOVES]])
+def test_a_trained_adapter_is_not_started_afresh(saved, adapter, fused, moved):
     model = adapted(built(saved / "llama"), ADAPTERS[adapter][0])
     for _ in range(2):
         WeightLoader.load(model, saved / "llama", "cpu")
     model(TOKENS, labels=TOKENS).loss.backward()
     torch.optim.Adam(model.parameters(), fused=fused).step()
     model.zero_grad()
+    model = moved(model)
     trained = copy.deepcopy(model.state_dict())
     with pytest.raises(ValueError, match="would lose the trained values"):
         WeightLoader.load(model, saved / "llama", "cpu")
@@ -292,11 +308,13 @@ def test_a_trained_adapter_is_not_started_afresh(saved, adapter, fused):
         peft.PrefixTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2),
     ],
 )
-def test_an_adapter_that_starts_at_random_keeps_its_training(saved, config):
+@pytest.mark.parametrize("moved", MOVES)
+def test_an_adapter_that_starts_at_random_keeps_its_training(saved, config, moved):
     model = adapted(pretrained(saved / "llama"), config)
     model(TOKENS, labels=TOKENS).loss.backward()
     torch.optim.Adam(model.parameters()).step()
     model.zero_grad()
+    model = moved(model)
     trained = copy.deepcopy(model.state_dict())
     WeightLoader.load(model, saved / "llama", "cpu", strict=True)
     assert_close(model.state_dict(), trained, rtol=0, atol=0)
@@ -308,10 +326,20 @@ def test_magnitudes_that_may_be_trained_or_stale_are_refused(saved):
         WeightLoader.load(model, saved / "llama", "cpu")
 
 
-def test_what_to_empty_leaves_in_an_adapter_is_not_taken_for_training(saved):
+@pytest.mark.parametrize(
+    "leftover",
+    [
+        lambda memory: memory.fill_(7),
+        lambda memory: memory.view(torch.int32).random_(1, 1000),
+        lambda memory: memory.view(torch.uint8).random_(),
+        lambda memory: memory.zero_().view(-1)[:1].fill_(0.5),
+    ],
+    ids=["one value", "integers", "any bytes", "mostly zeros"],
+)
+def test_what_to_empty_leaves_in_an_adapter_is_not_taken_for_training(saved, leftover):
     model = adapted(on_meta(saved / "llama"), lora()).to_empty(device="cpu")
     for parameter in model.parameters():
-        parameter.data.fill_(7)
+        leftover(parameter.data)
     WeightLoader.load(model, saved / "llama", "cpu", strict=True)
     assert_close(model(TOKENS).logits, pretrained(saved / "llama")(TOKENS).logits)
 
