@@ -6,8 +6,12 @@ endif()
 
 if(ASSAY_CUDA AND TORCH_CUDA_VERSION AND CMAKE_CUDA_COMPILER)
   set(ASSAY_WITH_CUDA ON)
-  # Machine code for A100 and H100, and PTX for whatever is newer.
-  set(CMAKE_CUDA_ARCHITECTURES "80-real;90" CACHE STRING "GPU architectures to compile for")
+  # Machine code for A100, H100 and B200, and PTX for whatever is newer.
+  set(architectures 80-real 90-real 100)
+  if(TORCH_CUDA_VERSION VERSION_LESS 12.8)
+    set(architectures 80-real 90)
+  endif()
+  set(CMAKE_CUDA_ARCHITECTURES "${architectures}" CACHE STRING "GPU architectures to compile for")
   set(CMAKE_CUDA_STANDARD 20)
   enable_language(CUDA)
   # CMake 3.25.1, which Debian 12 has, does not know the flag for this standard.

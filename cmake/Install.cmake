@@ -3,26 +3,36 @@ include(CMakePackageConfigHelpers)
 
 set_target_properties(assay_core PROPERTIES EXPORT_NAME core INSTALL_RPATH "$ORIGIN/../../torch/lib")
 set_target_properties(assay_python PROPERTIES INSTALL_RPATH "$ORIGIN/lib;$ORIGIN/../torch/lib")
-set_target_properties(assay-worker PROPERTIES INSTALL_RPATH "$ORIGIN/../../torch/lib")
 install(TARGETS assay_core EXPORT assay DESTINATION torch_assay/lib
         INCLUDES DESTINATION torch_assay/include)
 install(TARGETS assay_python DESTINATION torch_assay)
-install(TARGETS assay assay-worker DESTINATION torch_assay/bin)
+# The launcher also says when the harness is missing.
+install(DIRECTORY impl/python/torch_assay bench/assay_launcher DESTINATION . PATTERN __pycache__ EXCLUDE)
+install(FILES "${ASSAY_PACKAGE}/torch_version.txt" DESTINATION torch_assay)
+install(FILES examples/ppo.py examples/grpo.py DESTINATION torch_assay/examples)
 
-install(DIRECTORY impl/python/torch_assay bench/assay_catalog bench/assay_launcher
-                  bench/worker/assay_worker reference/assay_reference scripts/assay_nightly
-        DESTINATION . PATTERN __pycache__ EXCLUDE)
-install(DIRECTORY bench/records/ DESTINATION assay_records PATTERN __pycache__ EXCLUDE)
-install(FILES bench/supervise/assay_builds.py DESTINATION .)
-install(DIRECTORY golden DESTINATION torch_assay)
-install(FILES examples/entropy.py examples/entropy_triton.py examples/entropy.cu examples/ppo.py
-              examples/grpo.py
-        DESTINATION torch_assay/examples)
-install(DIRECTORY examples/own_operator DESTINATION torch_assay/examples PATTERN __pycache__ EXCLUDE)
-install(FILES "${ASSAY_PACKAGE}/torch_version.txt" reports/report.schema.json
-              reports/policy.schema.json reports/verdict.schema.json reports/default.policy.json
-              reports/release.policy.json
-        DESTINATION torch_assay)
+file(GLOB licences RELATIVE "${ASSAY_SOURCES}" "${ASSAY_SOURCES}/*/LICENSE*")
+foreach(licence IN LISTS licences)
+  cmake_path(GET licence PARENT_PATH library)
+  install(FILES "${ASSAY_SOURCES}/${licence}" DESTINATION "torch_assay/licences/${library}")
+endforeach()
+
+if(ASSAY_HARNESS)
+  set_target_properties(assay_worker PROPERTIES INSTALL_RPATH "$ORIGIN;$ORIGIN/../../torch/lib")
+  install(TARGETS assay assay_heap assay_worker DESTINATION torch_assay/bin)
+  install(DIRECTORY bench/assay_catalog bench/worker/assay_worker reference/assay_reference
+                    scripts/assay_nightly
+          DESTINATION . PATTERN __pycache__ EXCLUDE)
+  install(DIRECTORY bench/records/ DESTINATION assay_records PATTERN __pycache__ EXCLUDE)
+  install(FILES bench/supervise/assay_builds.py DESTINATION .)
+  install(DIRECTORY golden DESTINATION torch_assay)
+  install(FILES examples/entropy.py examples/entropy_triton.py examples/entropy.cu
+          DESTINATION torch_assay/examples)
+  install(DIRECTORY examples/own_operator DESTINATION torch_assay/examples PATTERN __pycache__ EXCLUDE)
+  install(FILES reports/report.schema.json reports/policy.schema.json reports/verdict.schema.json
+                reports/default.policy.json reports/release.policy.json
+          DESTINATION torch_assay)
+endif()
 
 foreach(header IN ITEMS collective/collective.h grads/grads.h loading/read.h loading/safetensors.h
                         loading/safetensors_header.h loading/shard.h logits/logits.h logits/sharded.h

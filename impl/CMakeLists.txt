@@ -1,6 +1,3 @@
-find_package(hwy REQUIRED GLOBAL)
-find_package(nlohmann_json REQUIRED GLOBAL)
-
 # Headers are included as "assay/FAMILY/FILE.h".
 file(MAKE_DIRECTORY "${PROJECT_BINARY_DIR}/include")
 file(CREATE_LINK "${CMAKE_CURRENT_SOURCE_DIR}" "${PROJECT_BINARY_DIR}/include/assay" SYMBOLIC)
@@ -15,8 +12,6 @@ add_library(assay_core SHARED)
 add_library(assay::core ALIAS assay_core)
 target_include_directories(assay_core PUBLIC "$<BUILD_INTERFACE:${PROJECT_BINARY_DIR}/include>")
 target_link_libraries(assay_core PUBLIC torch::torch PRIVATE assay_kernels)
-target_precompile_headers(assay_core PRIVATE <ATen/ATen.h> <torch/library.h>
-                          <torch/csrc/autograd/custom_function.h>)
 set_target_properties(assay_core PROPERTIES LIBRARY_OUTPUT_DIRECTORY "${ASSAY_PACKAGE}/lib")
 
 if(ASSAY_WITH_CUDA)
@@ -41,3 +36,8 @@ add_subdirectory(loading)
 add_subdirectory(lora)
 add_subdirectory(modules)
 add_subdirectory(training)
+
+assay_compile_together(assay_core core_logits /logits/)
+assay_compile_together(assay_core core .)
+assay_compile_together(assay_python python_loading /loading/)
+assay_compile_together(assay_python python .)

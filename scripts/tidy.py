@@ -1,7 +1,7 @@
-"""Runs clang-tidy on the build's C++ files, or those named, and remembers which were clean.
+"""Runs clang-tidy on the build's C++ files, or on those that reach a named one.
 
-A file that includes Torch takes half a minute, so it is checked again only when it, a project
-header that it reaches, its flags, the checks or the pinned packages have changed.
+Files are checked as they are compiled, most in groups. A clean one is checked again only when it,
+a project file that it reaches, its flags, the checks or the pinned packages have changed.
 """
 
 import hashlib
@@ -9,6 +9,7 @@ import json
 import os
 import re
 import shlex
+import shutil
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -16,13 +17,13 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
 CACHE = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache"), "assay", "tidy")
-TIDY = "clang-tidy-22"
+TIDY = shutil.which("clang-tidy-22") or "clang-tidy-20"  # Those of debian-packages.txt.
 INCLUDE = re.compile(rb'^\s*#\s*include\s*["<]([^">]+)', re.MULTILINE)
 
 
 def clang_flags(command: str) -> list[str]:
-    """GCC's command without its output, and without its precompiled header."""
-    kept = re.sub(r" -(include \S*cmake_pch\.hxx|o \S+|c \S+|Winvalid-pch)", "", command)
+    """GCC's command without its input and output."""
+    kept = re.sub(r" -[oc] \S+", "", command)
     return [*shlex.split(kept)[1:], "-Wno-unknown-warning-option"]
 
 
@@ -62,8 +63,8 @@ def main() -> int:
         file: entry
         for entry in json.loads((ROOT / "build/compile_commands.json").read_bytes())
         if (file := Path(entry["file"])).suffix == ".cpp"
-        and not file.is_relative_to(ROOT / "build")
-        and (not named or file in named)
+        and (file.parent == ROOT / "build/groups" or not file.is_relative_to(ROOT / "build"))
+        and (not named or named & reach(file, [ROOT, ROOT / "build/include"], set()))
     }
     settings = subprocess.check_output([TIDY, "--version"])
     settings += (ROOT / ".clang-tidy").read_bytes()

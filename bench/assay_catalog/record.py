@@ -177,6 +177,10 @@ class Workload(Case):
     """With `reads`, the bytes that each rank must move. They give the floor."""
     uploads: int = 0
     """The bytes that must cross from the host to a GPU, whose link then gives the floor."""
+    flops: int = 0
+    """Of matrix products in the case's dtype. They give the floor where they take longer."""
+    new_bytes: int = 0
+    """Of those written, the bytes that go to new pages. On a CPU their faults add to the floor."""
     timed: Function | None = None
     """Replaces `drive` while measuring, where `drive` spends time on observing."""
     reset: Function | None = None

@@ -5,6 +5,7 @@
 #include <filesystem>
 
 #include "bench/gate/policy.h"
+#include "bench/render/columns.h"
 #include "bench/render/terminal.h"
 #include "bench/report/files.h"
 #include "bench/report/text.h"
@@ -15,7 +16,7 @@ namespace assay::bench {
 
 namespace fs = std::filesystem;
 
-ExitCode run_command(Job job, const std::string& out, const std::string& policy) {
+ExitCode run_command(Job job, const std::string& out, const std::string& policy, bool verbose) {
   if (!out.empty()) require_writable(out, {policy});
   check_candidates(job.options);
   const gate::Policy rules = policy.empty() ? gate::Policy() : gate::read_policy(policy);
@@ -24,7 +25,7 @@ ExitCode run_command(Job job, const std::string& out, const std::string& policy)
 
   const Report report =
       run_contest(job, [&](const Row& row) { return rules.thresholds_for(row).time_percent; });
-  write_and_print(out, to_text(report, 1) + '\n', for_terminal(report));
+  write_and_print(out, to_text(report, 1) + '\n', render::for_terminal(report, verbose));
   return outcome(report);
 }
 
@@ -78,13 +79,13 @@ ExitCode list_command(const Job& job, bool as_json) {
                      }).finish();
   if (fault) throw InputError(fault->problem.text);
 
-  std::vector<Cells> lines{{"utility", "family", "summary", "cases", "divergences"}};
+  std::vector<render::Cells> lines{{"utility", "family", "summary", "cases", "divergences"}};
   for (const Json& record : records) {
     lines.push_back({record.at("utility"), record.at("family"), record.at("summary"),
                      std::to_string(record.at("cases").size()),
                      std::to_string(record.at("divergences").size())});
   }
-  fmt::print("{}", as_json ? to_text(records, 2) + '\n' : columns(lines, 3));
+  fmt::print("{}", as_json ? to_text(records, 2) + '\n' : render::columns(lines, 3));
   return kPassed;
 }
 

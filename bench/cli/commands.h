@@ -10,7 +10,7 @@
 namespace assay::bench {
 
 // `run` and `verify`. An empty `out` writes no report, and an empty `policy` is the default one.
-ExitCode run_command(Job job, const std::string& out, const std::string& policy);
+ExitCode run_command(Job job, const std::string& out, const std::string& policy, bool verbose);
 
 // Without `only_ranks`, every world size that has goldens.
 ExitCode record_command(Job job, std::optional<int> only_ranks);

@@ -33,7 +33,7 @@ class Judging {
     add_file(render, "REPORT", render_.reports, "The newest is shown, and others give trends")
         ->required();
     render.add_option("--format", render_.format)
-        ->check(CLI::IsMember({"html", "markdown", "junit"}))
+        ->check(CLI::IsMember(render::formats()))
         ->required();
     add_file(render, "--out", render_.out, "The file to write")->required();
     add_file(render, "--baseline", render_.baseline, "The verdict compares with this report");

@@ -18,7 +18,7 @@ struct Typed {
   Options options;
   std::optional<int> ranks, rounds, budget;
   std::string out, policy;
-  bool json = false, no_shrink = false, check = false;
+  bool json = false, no_shrink = false, check = false, verbose = false;
 };
 
 CLI::App* add_command(CLI::App& app, const char* name, const char* summary, Typed& typed) {
@@ -62,9 +62,8 @@ void add_input_options(CLI::App& command, Options& options) {
       .add_option("--inputs", options.inputs, "A workload of your own tensors, by parameter name")
       ->type_name("FILE.safetensors")
       ->check(not_empty);
-  command.add_option("--replay", options.replay, "Check only a failing input that was saved")
-      ->type_name("FILE.safetensors")
-      ->check(not_empty)
+  add_repeatable(command, "--replay", options.replay, "FILE.safetensors...",
+                 "Check only failing inputs that were saved")
       ->excludes("--case");
   command.option_defaults()->group("Options");
 }
@@ -106,6 +105,7 @@ void add_run_options(CLI::App& command, Typed& typed) {
   command.add_option("--out", typed.out, "Write the report")
       ->type_name("FILE.json")
       ->check(not_empty);
+  command.add_flag("-v,--verbose", typed.verbose, "Show every utility and contender");
   command
       .add_option("--deadline", options.deadline,
                   "Skip what is left after so many seconds, and exit 3")
@@ -170,6 +170,12 @@ ExitCode dispatch(const std::string& command, const Typed& typed) {
     return record_command(job, typed.ranks);
   }
 
+  // The shell's glob gives the further files as names.
+  std::erase_if(options.names, [&](const std::string& name) {
+    const bool is_file = !options.replay.empty() && name.ends_with(".safetensors");
+    if (is_file) options.replay.push_back(name);
+    return is_file;
+  });
   options.times = command == "run";
   job.step = options.times ? Step::kRun : Step::kVerify;
   if (options.deadline) job.ends_at = now() + *options.deadline;
@@ -195,7 +201,7 @@ ExitCode dispatch(const std::string& command, const Typed& typed) {
     options.ranks = place->world;
     job.external = true;
   }
-  return run_command(job, typed.out, typed.policy);
+  return run_command(job, typed.out, typed.policy, typed.verbose);
 }
 
 int run_program(int argc, char** argv) {

@@ -8,6 +8,7 @@
 #include "bench/gate/changes.h"
 #include "bench/gate/comparable.h"
 #include "bench/gate/demands.h"
+#include "bench/protocol/options.h"
 #include "bench/report/files.h"
 
 namespace assay::bench::gate {
@@ -104,6 +105,7 @@ ExitCode gate_command(const Request& request) {
   }
 
   Verdict verdict = judge(report, baseline ? &*baseline : nullptr, policy);
+  verdict.narrowing = narrowing_of(report.environment);
   if (!verdict.has_baseline) {
     verdict.notes.emplace_back("there is no baseline, so time, memory and error were not compared");
   }

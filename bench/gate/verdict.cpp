@@ -50,6 +50,7 @@ void to_json(Json& out, const Verdict& verdict) {
          {"exit_code", verdict.code}, {"has_baseline", verdict.has_baseline},
          {"notes", verdict.notes},    {"counts", Json::object()},
          {"findings", Json::array()}, {"rows", Json::array()}};
+  out["narrowing"] = verdict.narrowing;
   for (const auto& [change, count] : count_changes(verdict)) out["counts"][name_of(change)] = count;
   for (const Finding& finding : verdict.findings) {
     out["findings"].push_back({{"topic", name_of(finding.topic)},
@@ -87,6 +88,7 @@ std::string for_terminal(const Verdict& verdict) {
         fmt::format("{} more findings; --out keeps them all\n", verdict.findings.size() - kShown);
   }
   for (const std::string& note : verdict.notes) text += fmt::format("note: {}\n", printable(note));
+  for (const std::string& gap : verdict.narrowing) text += fmt::format("Never checked: {}\n", gap);
   std::vector<std::string> counts;
   for (const auto& [change, count] : count_changes(verdict)) {
     counts.push_back(fmt::format("{} {}", count, name_of(change)));

@@ -44,7 +44,8 @@ struct Verdict {
   bool has_baseline = false;
   std::vector<Finding> findings;  // Failures, then doubts, then what was waived.
   std::vector<RowVerdict> rows;
-  std::vector<std::string> notes;  // Things to know, such as an expired waiver.
+  std::vector<std::string> notes;      // Things to know, such as an expired waiver.
+  std::vector<std::string> narrowing;  // What the run's options left out.
 };
 
 // "unchanged", "time", and for a verdict's code "passed", "failed" or "cannot judge".

@@ -16,7 +16,21 @@ const fs::path& package() {
 
 fs::path site() { return package().parent_path(); }
 
-fs::path worker() { return package() / "bin" / "assay-worker"; }
+std::vector<std::string> worker(const std::vector<std::string>& arguments) {
+  std::vector<std::string> command{python(), "-P", site() / "assay_worker" / "__main__.py"};
+  command.insert(command.end(), arguments.begin(), arguments.end());
+  return command;
+}
+
+std::map<std::string, std::string> worker_variables() {
+  // A path in LD_PRELOAD could not have a space.
+  std::map<std::string, std::string> variables{{"LD_PRELOAD", "libassay_heap.so"},
+                                               {"LD_LIBRARY_PATH", package() / "bin"}};
+  for (auto& [name, value] : variables) {
+    if (const char* own = std::getenv(name.c_str()); own && *own) value += std::string(":") + own;
+  }
+  return variables;
+}
 
 fs::path python() {
   const char* chosen = std::getenv("ASSAY_PYTHON");

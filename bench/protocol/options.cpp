@@ -54,6 +54,9 @@ void check_form(const Candidate& candidate) {
 template <typename Some, typename Visit>
 void described_fields(Some& options, Visit visit) {
   visit("catalog", options.catalog);
+  visit("names", options.names);
+  visit("cases", options.cases);
+  visit("with_peers", options.peers);
   visit("seed", options.seed);
   visit("size", options.size);
   visit("ranks", options.ranks);
@@ -66,7 +69,7 @@ void described_fields(Some& options, Visit visit) {
   visit("shapes", options.shapes);
   visit("dtypes", options.dtypes);
   visit("inputs", options.inputs);
-  visit("replay", options.replay);
+  visit("replays", options.replay);
   visit("against", options.against.folder);
   visit("against_commit", options.against.commit);
   visit("against_candidates", options.against.candidates);
@@ -114,7 +117,8 @@ void check_candidates(const Options& options) {
 
 Json describe(const Options& options) {
   Json out{{"command", options.times ? "run" : "verify"},
-           {"originals", options.originals.empty() ? "goldens" : "live"}};
+           {"originals", options.originals.empty() ? "goldens" : "live"},
+           {"replay", options.replay.empty() ? Json() : Json(options.replay.front())}};
   described_fields(options, [&](const char* key, const auto& value) {
     Json& described = out[key] = value;
     if (described.is_string() && described.get<std::string>().empty()) described = nullptr;
@@ -131,7 +135,27 @@ Options options_of(const Json& environment) {
       return;
     }
   });
+  if (options.replay.empty() && environment.contains("replay") &&
+      environment["replay"].is_string()) {
+    options.replay = {environment["replay"]};
+  }
   return options;
+}
+
+std::vector<std::string> narrowing_of(const Json& environment) {
+  const Options asked = options_of(environment);
+  std::vector<std::string> sentences;
+  const auto add = [&](bool is_given, const char* option, const char* left_out) {
+    if (is_given)
+      sentences.push_back(fmt::format("The run was narrowed by {}: {}.", option, left_out));
+  };
+  add(!asked.names.empty(), "names (NAME)", "other utilities were left out");
+  add(!asked.cases.empty(), "--case", "other cases were left out, and may fail");
+  add(!asked.replay.empty(), "--replay", "only saved inputs were checked");
+  add(!asked.shapes.empty(), "--shape", "the usual workloads were left out");
+  add(!asked.dtypes.empty(), "--dtype", "workloads of other dtypes were left out");
+  add(!asked.inputs.empty(), "--inputs", "the usual workloads were left out");
+  return sentences;
 }
 
 }  // namespace assay::bench

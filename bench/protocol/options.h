@@ -21,8 +21,8 @@ struct Against {
 // What the user asked for. docs/commands.md describes each.
 struct Options {
   bool times = true;  // `run`, and not `verify`.
-  std::vector<std::string> names, cases, shapes, dtypes;
-  std::string inputs, replay, model, originals;
+  std::vector<std::string> names, cases, shapes, dtypes, replay;
+  std::string inputs, model, originals;
   std::string catalog, goldens;  // Empty: assay's own, and the catalog's own.
   std::uint32_t seed = 0;        // Of the drawn cases.
   std::string size = "small", device = "auto";
@@ -47,6 +47,10 @@ struct Options {
 // another type, leaves the default.
 Json describe(const Options& options);
 Options options_of(const Json& environment);
+
+// A sentence for each option that left part of the catalog out of a report's run. They hold none
+// of its text.
+std::vector<std::string> narrowing_of(const Json& environment);
 
 // One `UTILITY=TARGET`.
 struct Candidate {

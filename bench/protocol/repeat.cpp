@@ -31,8 +31,8 @@ std::string repeat_command(const Options& asked, const Row& row, bool whole_util
     for (const std::string& value : values) option(name, value);
   };
   if (row.utility != kHarnessUtility) {
-    // The patterns may be those of other utilities.
-    if (!whole_utility || asked.cases.empty()) {
+    // The patterns and the saved inputs may be those of other utilities.
+    if ((!whole_utility || asked.cases.empty()) && asked.replay.size() < 2) {
       command += " " + shell_word(row.utility);
     } else {
       for (const std::string& name : asked.names) command += " " + shell_word(name);
@@ -41,7 +41,7 @@ std::string repeat_command(const Options& asked, const Row& row, bool whole_util
       options("--case", whole_utility ? asked.cases : std::vector{row.case_key()});
   }
   option("--catalog", asked.catalog);
-  option("--replay", asked.replay);
+  options("--replay", asked.replay);
   if (row.case_name.starts_with(kDrawnCase) && asked.replay.empty())
     option("--seed", std::to_string(asked.seed));
   if (row.is_on_hardware()) option("--device", row.device);

@@ -168,6 +168,10 @@ def _cases() -> Iterator[Case]:
     yield _case("a bias, at 0.5", (2, 3, 8), 601, F32, bias=True, temperature=0.5)
     yield _case("ignored labels", (2, 4, 8), 601, F32, ignore_index=-100)
     yield _case("as float32", (7, 32), 50_257, BF16, bias=True, dtype=F32)
+    yield _frozen(_case("a bias, at 0.5", (2, 3, 8), 601, F32, bias=True, temperature=0.5))
+    yield _frozen(_case("ignored labels", (2, 4, 8), 601, F64, ignore_index=-100))
+    for dtype in (BF16, F16):
+        yield _frozen(_case("as float32", (7, 32), 50_257, dtype, bias=True, dtype=F32))
     yield from series.cases(_DESCRIPTION)
     yield from ordinary.with_options(_DESCRIPTION)
     yield _tensor_parallel(_case("a bias", (2, 3, 8), 601, F32, bias=True))
@@ -197,6 +201,28 @@ def _exact_logprobs(hidden: Tensor, weight: Tensor, labels: Tensor, upstream: Te
     return found | {"value": found["value"][:1]}
 
 
+def _with_a_frozen_head(
+    utility: Function, hidden: Tensor, weight: Tensor, labels: Tensor, upstream: Tensor, **more: Any
+) -> dict[str, Any]:
+    leaf = hidden.detach().requires_grad_()
+    logprobs = utility(leaf, weight, labels, **more)[0]
+    return {"value": logprobs, "gradient": torch.autograd.grad(logprobs, leaf, upstream[0])[0]}
+
+
+def _exact_with_a_frozen_head(
+    hidden: Tensor, weight: Tensor, labels: Tensor, upstream: Tensor, **more: Any
+) -> Any:
+    found = _exact(hidden, weight, labels, torch.stack([upstream[0], upstream[1] * 0]), **more)
+    return {"value": found["value"][0], "gradient": found["gradients"][0]}
+
+
+def _frozen(case: Any, **more: Any) -> Any:
+    """As under LoRA, and with the log-probs' gradient alone."""
+    name = f"{case.name}, frozen head"
+    drives = {"drive": _with_a_frozen_head, "exact": _exact_with_a_frozen_head}
+    return replace(case, name=name, golden=False, **drives, **more)
+
+
 def _forward(both: Workload, masked: bool) -> Workload:
     def inputs(context: Context) -> Call:
         hidden, weight, labels, _ = both.inputs(context).args
@@ -213,23 +239,35 @@ def _forward(both: Workload, masked: bool) -> Workload:
         additions=["mask"] if masked else [],
         reads=both.reads // 2,
         writes=0,
+        flops=both.flops // (6 if masked else 3),
+    )
+
+
+def _both(shape: Shape, vocabulary: int, dtype: torch.dtype) -> Workload:
+    case = _case(shape_name((*shape, vocabulary)), shape, vocabulary, dtype)
+    rounds = Divergence(ROUNDS_TERMS, certain=False) if dtype == BF16 else None
+    fields: dict[str, Any] = vars(case) | {"golden": False, "divergence": rounds}
+    size_in_bytes = (shape[0] + vocabulary) * shape[1] * dtype.itemsize
+    return Workload(
+        **fields,
+        reads=2 * size_in_bytes,
+        writes=size_in_bytes,
+        flops=3 * 2 * math.prod(shape) * vocabulary,
+        peers={"unfused": _unfused(torch_assay.token_stats)},
     )
 
 
 def _workloads(size: str, device: str) -> list[Workload]:
-    shape, vocabulary, dtype = _SIZES[device, size]
-    case = _case(shape_name((*shape, vocabulary)), shape, vocabulary, dtype)
-    rounds = Divergence(ROUNDS_TERMS, certain=False) if dtype == BF16 else None
-    fields: dict[str, Any] = vars(case) | {"golden": False, "divergence": rounds}
-    # Arithmetic limits it, so its floor is far off.
-    size_in_bytes = (shape[0] + vocabulary) * shape[1] * dtype.itemsize
-    peers = {"unfused": _unfused(torch_assay.token_stats)}
-    both = Workload(**fields, reads=2 * size_in_bytes, writes=size_in_bytes, peers=peers)
+    both = _both(*_SIZES[device, size])
     # It is all that some fused peers give, and those need a GPU.
-    name = f"{case.name}, log-probs alone"
+    name = f"{both.name}, log-probs alone"
     alone = replace(both, name=name, drive=_logprobs_alone, exact=_exact_logprobs)
     found = [both] if (device, size) == ("cpu", "full") else [both, alone]
-    return found + [_forward(both, masked) for masked in (False, True) if size == "full"]
+    if size == "small":
+        return found
+    wide = _both((512, 1024), 32_000, F32) if device == "cpu" else both
+    frozen = _frozen(wide, writes=0, flops=wide.flops // 3 * 2)
+    return [*found, frozen, _forward(both, False), _forward(both, True)]
 
 
 RECORDS = [

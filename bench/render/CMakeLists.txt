@@ -1,11 +1,3 @@
-find_package(pugixml REQUIRED GLOBAL)
-
-target_sources(
-  assay_harness
-  PRIVATE failures.cpp figures.cpp html.cpp junit.cpp markdown.cpp markup.cpp page_data.cpp
-          render.cpp runs.cpp summary.cpp terminal.cpp text.cpp trends.cpp)
-target_link_libraries(assay_harness PRIVATE pugixml::pugixml)
-
 # Joins files of page/ into `variable`. `variable`_HASH lets the page's Content-Security-Policy
 # allow that very text and no other.
 function(assay_read_page variable)
@@ -31,5 +23,4 @@ assay_read_page(SCRIPT text.js plots.js table.js columns.js sections.js)
 assay_read_page(PAGE page.html)
 string(CONFIGURE "${PAGE}" PAGE @ONLY)
 file(CONFIGURE OUTPUT page.inc CONTENT "R\"page(@PAGE@)page\"\n" @ONLY)
-set_source_files_properties(html.cpp TARGET_DIRECTORY assay_harness
-                            PROPERTIES INCLUDE_DIRECTORIES "${CMAKE_CURRENT_BINARY_DIR}")
+target_include_directories(assay_harness PRIVATE "${CMAKE_CURRENT_BINARY_DIR}")

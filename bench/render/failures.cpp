@@ -7,7 +7,7 @@
 
 #include "bench/report/text.h"
 
-namespace assay::bench {
+namespace assay::bench::render {
 namespace {
 
 constexpr std::size_t kFailuresShown = 20, kKindsShown = 5;
@@ -81,4 +81,4 @@ std::string failures_text(const Report& report) {
   return text;
 }
 
-}  // namespace assay::bench
+}  // namespace assay::bench::render

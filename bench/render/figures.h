@@ -23,10 +23,14 @@ struct Figures {
   const Check* check = nullptr;
   const gate::RowVerdict* verdict = nullptr;  // Null for an original or a peer.
   Figure time;
+  bool is_right = false;
   // A contender that failed its check has neither: a wrong result is never ranked.
   std::optional<Figure> speedup, floor_ratio;
   std::string yardstick;  // Of the speed-up: "original", or without one "aten".
 };
+
+// With no verdict.
+Figures figures_of(const Measurement& m, const Index& index);
 
 // In the order of the subject's measurements.
 std::vector<Figures> figures_of(const Runs& runs);

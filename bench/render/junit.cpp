@@ -51,7 +51,8 @@ void add_gate(Node root, const Runs& runs) {
 
   std::vector<std::string> lines = totals(runs);
   lines.insert(lines.end(), verdict.notes.begin(), verdict.notes.end());
-  for (const std::string& gap : gaps(runs.subject().report)) lines.push_back(gap);
+  for (const std::string& gap : gaps(runs.subject().report))
+    lines.push_back("Never checked: " + gap);
   add(suite, "system-out", fmt::format("{}", fmt::join(lines, "\n")));
 }
 

@@ -84,6 +84,11 @@ Json measurements_data(const Runs& runs) {
     if (figures.verdict && runs.baseline) {
       out["state"] = gate::name_of(figures.verdict->change);
       out["change"] = figure(figures.verdict->time);
+      if (figures.verdict->time) {  // To the digit as a finding has them.
+        const auto [low, estimate, high] = figures.verdict->time->ratio;
+        out["changeText"] = {percent_change(estimate),
+                             percent_change(low) + " to " + percent_change(high)};
+      }
     }
     if (figures.check) {
       add_error(out, *figures.check);

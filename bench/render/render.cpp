@@ -1,19 +1,43 @@
 #include "bench/render/render.h"
 
+#include <fmt/format.h>
+
 #include <map>
+#include <ranges>
 
 #include "bench/render/runs.h"
+#include "bench/render/summary.h"
 #include "bench/report/files.h"
 
 namespace assay::bench::render {
 
+namespace {
+
+const std::map<std::string, std::string (*)(const Runs&)>& writers() {
+  static const std::map<std::string, std::string (*)(const Runs&)> all{
+      {"html", as_html},           {"markdown", as_markdown}, {"junit", as_junit},
+      {"benchmark", as_benchmark}, {"bencher", as_bencher},   {"csv", as_csv}};
+  return all;
+}
+
+}  // namespace
+
+std::vector<std::string> formats() {
+  const auto names = std::views::keys(writers());
+  return {names.begin(), names.end()};
+}
+
 ExitCode render_command(const Request& request) {
-  const std::map<std::string, std::string (*)(const Runs&)> formats{
-      {"html", as_html}, {"markdown", as_markdown}, {"junit", as_junit}};
   std::vector<std::string> inputs = request.reports;
   inputs.insert(inputs.end(), {request.baseline, request.policy});
   require_writable(request.out, inputs);
-  write_atomically(request.out, formats.at(request.format)(read_runs(request)));
+  const Runs runs = read_runs(request);
+  write_atomically(request.out, writers().at(request.format)(runs));
+  if (request.format != "bencher") return kPassed;
+  // That format has no place for it.
+  for (const std::string& gap : gaps(runs.subject().report)) {
+    fmt::print(stderr, "Never checked: {}\n", gap);
+  }
   return kPassed;
 }
 

@@ -10,11 +10,13 @@ namespace assay::bench::render {
 
 struct Request {
   std::vector<std::string> reports;
-  std::string format;  ///< "html", "markdown" or "junit".
+  std::string format;  ///< One of formats().
   std::string out;
   std::string baseline;  ///< Empty: nothing is compared.
   std::string policy;    ///< Empty: the default policy.
 };
+
+std::vector<std::string> formats();
 
 /// Succeeds once `out` is written, whatever the verdict. Bad input throws InputError and leaves
 /// `out` as it was.

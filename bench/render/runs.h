@@ -45,4 +45,9 @@ std::string as_markdown(const Runs& runs);
 // A test case for each check and for each finding of the gate.
 std::string as_junit(const Runs& runs);
 
+// The measurements, for other tools: Google Benchmark's JSON, Bencher's metric format, and a table.
+std::string as_benchmark(const Runs& runs);
+std::string as_bencher(const Runs& runs);
+std::string as_csv(const Runs& runs);
+
 }  // namespace assay::bench::render

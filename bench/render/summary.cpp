@@ -9,6 +9,7 @@
 #include <ranges>
 #include <set>
 
+#include "bench/protocol/options.h"
 #include "bench/render/text.h"
 
 namespace assay::bench::render {
@@ -17,6 +18,22 @@ namespace {
 bool counts_as_coverage(const Check& check) {
   return check.row.is_judged() && check.status != Status::kSkipped;
 }
+
+std::string comparison_totals(const gate::Verdict& verdict) {
+  if (!verdict.has_baseline) {
+    return "There is no baseline, so nothing was compared: a slowdown would not show.";
+  }
+  if (verdict.rows.empty()) return "Nothing could be compared with the baseline.";
+  std::map<gate::Change, std::size_t> counts;
+  for (const gate::RowVerdict& row : verdict.rows) ++counts[row.change];
+  std::vector<std::string> parts;
+  for (const auto& [change, count] : counts | std::views::reverse) {
+    parts.push_back(fmt::format("{} {}", fmt::group_digits(count), gate::name_of(change)));
+  }
+  return fmt::format("Rows against the baseline: {}.", fmt::join(parts, ", "));
+}
+
+}  // namespace
 
 std::string check_totals(const Report& report) {
   std::map<Status, std::size_t> counts;
@@ -46,22 +63,6 @@ std::string check_totals(const Report& report) {
   return text;
 }
 
-std::string comparison_totals(const gate::Verdict& verdict) {
-  if (!verdict.has_baseline) {
-    return "There is no baseline, so nothing was compared: a slowdown would not show.";
-  }
-  if (verdict.rows.empty()) return "Nothing could be compared with the baseline.";
-  std::map<gate::Change, std::size_t> counts;
-  for (const gate::RowVerdict& row : verdict.rows) ++counts[row.change];
-  std::vector<std::string> parts;
-  for (const auto& [change, count] : counts | std::views::reverse) {
-    parts.push_back(fmt::format("{} {}", fmt::group_digits(count), gate::name_of(change)));
-  }
-  return fmt::format("Rows against the baseline: {}.", fmt::join(parts, ", "));
-}
-
-}  // namespace
-
 std::string headline(const gate::Verdict& verdict) {
   std::string name = gate::name_of(verdict.code);
   name.front() = static_cast<char>(std::toupper(name.front()));
@@ -77,6 +78,11 @@ std::string standing_of(const gate::Finding& finding) {
 }
 
 std::vector<std::string> gaps(const Report& report) {
+  std::vector<std::string> found = narrowing_of(report.environment);
+  const auto only = [&](const char* sentence) {
+    found.emplace_back(sentence);
+    return found;
+  };
   std::size_t on_cpu = 0, on_gpu = 0, over_nccl = 0, on_ranks = 0, sharing = 0, across_gpus = 0;
   bool originals_ran = false;
   for (const Check& check : report.checks) {
@@ -84,21 +90,20 @@ std::vector<std::string> gaps(const Report& report) {
     originals_ran |= row.contender == "original" && check.status != Status::kSkipped;
     if (!counts_as_coverage(check)) continue;
     if (!row.is_on_hardware())
-      return {"This is a rehearsal. Nothing ran on a GPU, or as on a CPU."};
+      return only("This is a rehearsal. Nothing ran on a GPU, or as on a CPU.");
     ++(row.device == "cuda" ? on_gpu : on_cpu);
     over_nccl += row.backend == "nccl";
     on_ranks += row.ranks > 1;
     sharing += row.shared_gpu;
     across_gpus += row.backend == "nccl" && row.ranks > 1 && !row.shared_gpu;
   }
-  if (on_cpu + on_gpu == 0) return {"No check of assay's own code ran at all."};
+  if (on_cpu + on_gpu == 0) return only("No check of assay's own code ran at all.");
   std::size_t few_rounds = 0;
   for (const Measurement& measurement : report.measurements) {
     originals_ran |= measurement.row.contender == "original";
     few_rounds += measurement.seconds.size() < kFewestRounds;
   }
 
-  std::vector<std::string> found;
   const auto add = [&](bool holds, const std::string& sentence) {
     if (holds) found.push_back(sentence);
   };

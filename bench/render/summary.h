@@ -12,7 +12,10 @@ namespace assay::bench::render {
 // "Passed", "Failed" or "Cannot judge".
 std::string headline(const gate::Verdict& verdict);
 
-// How many checks ended how, and how the rows compare with the baseline.
+// How many checks ended how.
+std::string check_totals(const Report& report);
+
+// That, and how the rows compare with the baseline.
 std::vector<std::string> totals(const Runs& runs);
 
 // "failed", "cannot judge" or "waived".

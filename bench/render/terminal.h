@@ -1,21 +1,21 @@
 #pragma once
 
 #include <string>
-#include <vector>
 
-#include "bench/report/report.h"
+#include "bench/report/index.h"
 
-namespace assay::bench {
+namespace assay::bench::render {
 
-using Cells = std::vector<std::string>;
-
-// Lines up the cells in columns. Those from `first_numeric` on are aligned to the right.
-std::string columns(const std::vector<Cells>& lines, std::size_t first_numeric);
-
-// One table of results, rankings where there are candidates, the failures, and the totals.
-std::string for_terminal(const Report& report);
+// The checks of each family, the times of each workload, rankings where there are candidates, the
+// failures, and a summary. `verbose` shows every utility and contender.
+std::string for_terminal(const Report& report, bool verbose);
 
 // The failures for a terminal, each with its command. A candidate gets one of each kind.
 std::string failures_text(const Report& report);
 
-}  // namespace assay::bench
+// What passed, how much faster it was, what was never checked, and what to try next.
+std::string closing_text(const Index& index, bool verbose);
+
+std::string times_text(double ratio);
+
+}  // namespace assay::bench::render

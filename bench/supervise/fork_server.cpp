@@ -29,8 +29,8 @@ ForkServer::ForkServer() : ForkServer(socket_pair()) {}
 
 ForkServer::ForkServer(std::array<int, 2> sockets)
     : connection_(sockets[0]),
-      process_({installation::worker(), kForkServerFlag, std::to_string(sockets[1])},
-               {worker_environment(/*of_users_torchrun=*/false)}) {
+      process_(installation::worker({kForkServerFlag, std::to_string(sockets[1])}),
+               {for_new_program(worker_environment(/*of_users_torchrun=*/false))}) {
   close(sockets[1]);
 }
 

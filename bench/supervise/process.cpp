@@ -42,6 +42,12 @@ std::set<pid_t> children_but(const std::set<pid_t>& spared) {
   setsid();  // Ctrl-C reaches the supervisor alone, which then ends the rest in good order.
   dup2(open("/dev/null", O_RDONLY | O_CLOEXEC), STDIN_FILENO);
   dup2(STDERR_FILENO, STDOUT_FILENO);
+  execute(command, environment);
+}
+
+}  // namespace
+
+void execute(const std::vector<std::string>& command, const ProcessTree::Environment& environment) {
   for (const auto& [name, value] : environment) {
     value ? setenv(name.c_str(), value->c_str(), 1) : unsetenv(name.c_str());
   }
@@ -53,8 +59,6 @@ std::set<pid_t> children_but(const std::set<pid_t>& spared) {
   std::perror(argv[0]);
   _exit(127);
 }
-
-}  // namespace
 
 ProcessTree::ProcessTree(const std::vector<std::string>& command,
                          const std::vector<Environment>& environments)

@@ -64,4 +64,8 @@ std::int64_t resident_bytes(pid_t process);
 // What is free now, within a container's limit.
 std::int64_t available_bytes();
 
+// Replaces this program, or says why it cannot and exits.
+[[noreturn]] void execute(const std::vector<std::string>& command,
+                          const ProcessTree::Environment& environment);
+
 }  // namespace assay::bench

@@ -55,7 +55,7 @@ event::Shrunk search(Job job, const Row& row, ForkServer* forks) {
 // How the candidate fails on a saved input in a new process, or nothing if it passes.
 std::string replay(Job job, const fs::path& file, ForkServer* forks) {
   job.step = Step::kVerify;
-  job.options.replay = file;
+  job.options.replay = {file};
   job.options.cases.clear();
   Report report;
   supervise(job, report, forks);
@@ -112,7 +112,7 @@ void shrink(const Job& whole, Check& failure, ForkServer* forks) {
       return give_up(deadline_has_passed(job) ? kNoTime
                                               : "the smaller input fails only after other calls");
     }
-    job.options.replay = keep(file, job.options.failures, row);
+    job.options.replay = {keep(file, job.options.failures, row)};
     failure.shrunk = fmt::format("shrunk to {}: {}", found.note, reason);
     failure.repeat = repeat_command(job.options, row);
   } catch (const InputError& error) {

@@ -54,9 +54,9 @@ ProcessTree start(const Job& job, int port, const std::string& token, ForkServer
     return ProcessTree([&] { return forks->fork(own_ranks ? job.world() : 0, changes); });
   }
 
-  std::vector<std::string> command{installation::worker()};
+  std::vector<std::string> command = installation::worker({});
   if (job.grouped) command.emplace_back(kGroupedFlag);
-  std::vector<ProcessTree::Environment> each(own_ranks ? job.world() : 1, changes);
+  std::vector<ProcessTree::Environment> each(own_ranks ? job.world() : 1, for_new_program(changes));
   for (int rank = 0; own_ranks && rank < job.world(); ++rank) {
     each[rank]["RANK"] = each[rank]["LOCAL_RANK"] = std::to_string(rank);
   }
@@ -191,10 +191,11 @@ ProcessTree::Environment worker_environment(bool of_users_torchrun) {
   return changes;
 }
 
-void become_worker() {
-  const std::string worker = installation::worker();
-  execl(worker.c_str(), worker.c_str(), kGroupedFlag, nullptr);
-  throw std::system_error(errno, std::generic_category(), "cannot run " + worker);
+ProcessTree::Environment for_new_program(ProcessTree::Environment changes) {
+  for (const auto& [name, value] : installation::worker_variables()) changes[name] = value;
+  return changes;
 }
+
+void become_worker() { execute(installation::worker({kGroupedFlag}), for_new_program({})); }
 
 }  // namespace assay::bench

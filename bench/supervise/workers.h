@@ -22,6 +22,9 @@ std::optional<TorchrunPlace> torchrun_place();
 // The changes to this program's environment that every worker gets.
 ProcessTree::Environment worker_environment(bool of_users_torchrun);
 
+// Adds those that a worker needs unless it is forked.
+ProcessTree::Environment for_new_program(ProcessTree::Environment changes);
+
 using OnEvent = std::function<void(int rank, const event::Event& event)>;
 
 // A job's live workers: a lone one, or one a rank. They are forked if there is a server that is

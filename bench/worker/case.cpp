@@ -37,6 +37,8 @@ void read_workload(const py::object& source, Case& read) {
   read.reads = source.attr("reads").cast<std::int64_t>();
   read.writes = source.attr("writes").cast<std::int64_t>();
   read.uploads = static_cast<std::int64_t>(number_of(source, "uploads"));
+  read.flops = number_of(source, "flops");
+  read.new_bytes = number_of(source, "new_bytes");
   read.timed = field_of(source, "timed");
   read.reset = field_of(source, "reset");
   read.counters = field_of(source, "counters");

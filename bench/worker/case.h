@@ -41,6 +41,7 @@ struct Case {
 
   bool is_workload = false;
   std::int64_t reads = 0, writes = 0, uploads = 0;
+  double flops = 0, new_bytes = 0;
   py::object timed, reset, counters;
   py::dict peers;
 

@@ -26,7 +26,8 @@ constexpr std::size_t kLargeBytes = 64 << 10;
 
 std::atomic<bool> poisoning{false}, watching{false};
 std::atomic<std::int64_t> in_use{0}, peak{0}, large{0};
-thread_local bool ignored = false;
+// Any other model would call malloc.
+[[gnu::tls_model("initial-exec")]] thread_local bool ignored = false;
 
 void count(void* block, int sign) {
   if (!watching.load(std::memory_order_relaxed) || ignored) return;

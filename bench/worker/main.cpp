@@ -2,12 +2,11 @@
 
 #include <csignal>
 
-#include "bench/protocol/installation.h"
+#include "bench/worker/heap.h"
 #include "bench/worker/measure/affinity.h"
 #include "bench/worker/plan.h"
 #include "bench/worker/run.h"
 #include "bench/worker/verify/recording.h"
-#include "reference/interpreter.h"
 
 namespace assay::bench {
 namespace {
@@ -34,6 +33,7 @@ void announce(const Worker& worker, const Plan& plan) {
   planned.environment =
       as_json(import("assay_worker.machine").attr("describe")(worker.job.grouped, targets));
   planned.environment["retired"] = plan.retired;
+  planned.environment["families"] = plan.families;
   if (worker.job.records()) {
     planned.environment["goldens"] =
         text_of(import("assay_worker.goldens").attr("folder")(options.goldens));
@@ -111,30 +111,50 @@ int serve(bool grouped) {
   return kFailed;
 }
 
-}  // namespace
-}  // namespace assay::bench
+// If the loader had not found it, it would only have warned, and all memory would read as 0.
+void require_own_malloc() {
+  const std::int64_t before = large_heap_allocations();
+  void* volatile block = std::malloc(1 << 20);
+  std::free(block);
+  if (large_heap_allocations() == before)
+    throw std::runtime_error("libassay_heap.so is not preloaded");
+}
 
 // With --grouped it is a rank that has peers to meet, and with --fork-server it forks other
 // workers.
-int main(int argc, char** argv) {
-  using namespace assay;
+int start() {
+  prctl(PR_SET_NAME, "assay-worker");
+  for (const int signal : {SIGINT, SIGPIPE, SIGXFSZ})
+    std::signal(signal, SIG_DFL);  // Not Python's.
+  require_own_malloc();
+  const py::list arguments = import("sys").attr("argv");
+  import("sys").attr("argv") = std::vector{"assay"};
+  if (const char* folder = std::getenv(kLibraryVariable)) {
+    import("assay_worker.other_build")
+        .attr("use")(py::reinterpret_steal<py::object>(PyUnicode_DecodeFSDefault(folder)));
+  }
+  bool grouped = arguments.size() > 1;
+  if (arguments.size() > 2 && text_of(arguments[1]) == kForkServerFlag) {
+    grouped = import("assay_worker.fork_server").attr("serve")(py::int_(arguments[2])).cast<bool>();
+    prctl(PR_SET_PDEATHSIG, SIGKILL);  // A fork clears it.
+  }
+  const int status = serve(grouped);
+  import("atexit").attr("_run_exitfuncs")();
+  for (const char* stream : {"stdout", "stderr"}) import("sys").attr(stream).attr("flush")();
+  std::fflush(nullptr);
+  return status;
+}
+
+}  // namespace
+}  // namespace assay::bench
+
+// assay_worker/__main__.py calls it. Python is never finalised, since ranks' peers may be gone.
+extern "C" [[noreturn, gnu::visibility("default")]] void assay_worker_main() {
   prctl(PR_SET_PDEATHSIG, SIGKILL);
   try {
-    reference::start_interpreter(bench::installation::python(), bench::installation::site());
-    if (const char* folder = std::getenv(bench::kLibraryVariable)) {
-      bench::import("assay_worker.other_build")
-          .attr("use")(
-              pybind11::reinterpret_steal<pybind11::object>(PyUnicode_DecodeFSDefault(folder)));
-    }
-    bool grouped = argc > 1;
-    if (argc > 2 && std::string_view(argv[1]) == bench::kForkServerFlag) {
-      grouped =
-          bench::import("assay_worker.fork_server").attr("serve")(std::stoi(argv[2])).cast<bool>();
-      prctl(PR_SET_PDEATHSIG, SIGKILL);  // A fork clears it.
-    }
-    reference::exit_interpreter(bench::serve(grouped));
+    std::_Exit(assay::bench::start());
   } catch (const std::exception& error) {
     std::fprintf(stderr, "assay-worker: %s\n", error.what());
-    std::_Exit(bench::kBadInput);
+    std::_Exit(assay::bench::kBadInput);
   }
 }

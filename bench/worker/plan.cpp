@@ -29,6 +29,9 @@ class Planner {
         import("assay_worker.other_checkout").attr("lacks")(job_.candidate->target).cast<bool>())
       return plan;
     plan.retired = selection_.attr("retired")(records_).cast<std::vector<std::string>>();
+    for (const py::handle record : records_) {
+      plan.families[text_of(record.attr("utility"))] = text_of(record.attr("family"));
+    }
     // A utility has one budget, for its workloads here and those on ranks.
     std::map<std::string, int> workloads;
     for (const py::handle pair : selection_.attr("cases")(

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <map>
 #include <vector>
 
 #include "bench/worker/task.h"
@@ -11,6 +12,7 @@ struct Plan {
   std::vector<Task> grouped;         // Those that wait for a launch with a process group.
   std::vector<Row> dropped;          // The workloads that only another build's own catalog has.
   std::vector<std::string> retired;  // "UTILITY/CASE" of cases that were deleted on purpose.
+  std::map<std::string, std::string> families;  // By utility.
 };
 
 // Resolves names, originals and inputs, so that bad input shows before work starts. In the process

@@ -67,4 +67,13 @@ void sum_of_squares_cuda(Arrays arrays, double* workspace, double* sum, void* st
 void sketch_cuda(Arrays arrays, double* workspace, double* sketch, void* stream);
 void scale_cuda(Arrays arrays, double factor, void* stream);
 
+// Part of the table in cuda/kernels.h.
+struct CudaKernels {
+  decltype(&sum_of_squares_cuda_workspace) sum_of_squares_workspace =
+      &sum_of_squares_cuda_workspace;
+  decltype(&sum_of_squares_cuda) sum_of_squares = &sum_of_squares_cuda;
+  decltype(&sketch_cuda) sketch = &sketch_cuda;
+  decltype(&scale_cuda) scale = &scale_cuda;
+};
+
 }  // namespace assay::grads

@@ -23,7 +23,11 @@ void initialize(const py::object& self, const py::object& model_args, const py::
                 const py::object& dtype, const py::object& cp_size) {
   self.attr("model_args") = model_args;
   self.attr("init_device") = init_device;
-  self.attr("model_path") = model_args.attr("model_name_or_path");
+  const py::module_ os = import("os");
+  const bool is_path =
+      py::isinstance<py::str>(model_args) || py::isinstance(model_args, os.attr("PathLike"));
+  self.attr("model_path") =
+      is_path ? os.attr("fspath")(model_args) : model_args.attr("model_name_or_path");
   for (const char* flag : {"trust_remote_code", "train_from_scratch"}) {
     self.attr(flag) = py::getattr(model_args, flag, py::bool_(false));
   }
@@ -103,6 +107,7 @@ void bind_model_loader(py::module_& module) {
       module, "ModelLoader",
       "ModelLoader(model_args, init_device='cpu', *, dtype=None, cp_size=None)\n--\n\n"
       "Creates a Hugging Face model on the CPU, or empty on meta for WeightLoader to fill.\n"
+      "`model_args` is a folder or a Hub name, or has one as its `model_name_or_path`.\n"
       "`dtype` is float32 by default. A `cp_size` above 1 selects eager attention.");
   define_method(
       type, "__init__", &initialize, "model_args"_a, "init_device"_a = "cpu", py::kw_only(),

@@ -511,11 +511,6 @@ void install(const Weight& weight) {
   }
 }
 
-bool is_dtensor(const py::handle& tensor) {
-  return THPVariable_Unpack(tensor.ptr()).unsafeGetTensorImpl()->is_python_dispatch() &&
-         class_has(tensor, "device_mesh");
-}
-
 at::Tensor local_tensor(const py::handle& tensor) {
   const py::object local = is_dtensor(tensor) ? py::object(tensor.attr("_local_tensor"))
                                               : py::reinterpret_borrow<py::object>(tensor);

@@ -10,6 +10,7 @@
 
 #include "assay/loading/bindings.h"
 #include "assay/loading/shard.h"
+#include "assay/python/lookup.h"
 
 // A model's parameters and buffers: their names, ties and shards, and the memory under them.
 namespace assay::python {
@@ -141,8 +142,6 @@ py::type unsharded_class(const py::handle& module);
 
 // Registers the weight's tensor in all of its slots, and with FSDP.
 void install(const Weight& weight);
-
-bool is_dtensor(const py::handle& tensor);
 
 // This rank's elements of a tensor or DTensor, outside autograd.
 at::Tensor local_tensor(const py::handle& tensor);

@@ -4,7 +4,6 @@
 
 #include <limits>
 
-#include "assay/logits/kernel.h"
 #include "assay/logits/parts.h"
 #include "assay/operator/chunks.h"
 
@@ -24,11 +23,13 @@ Tensor masked_rows(const Request& request) { return request.scales.unsqueeze(-1)
 struct Labels {
   explicit Labels(const Request& request) {
     const Tensor labels = request.labels.unsqueeze(-1).to(at::kLong);
-    column = labels.clamp(0).clamp_max(request.logits.sym_size(-1) - 1);
+    const Tensor own = request.first == 0 ? labels : labels - request.first;
+    column = own.clamp(0).clamp_max(request.logits.sym_size(-1) - 1);
     ignored =
         request.ignore_index ? labels == *request.ignore_index : at::zeros_like(labels, at::kBool);
     if (request.scales.defined()) ignored = ignored | masked_rows(request);
-    bad = column != labels;
+    absent = column != own;
+    bad = request.vocabulary == 0 ? absent : (labels < 0) | (labels >= request.vocabulary);
   }
 
   // The rule for a log-prob and for its gradient alike.
@@ -36,8 +37,9 @@ struct Labels {
     return values.masked_fill(bad, kNaN).masked_fill(ignored, 0);
   }
 
-  Tensor column;  // Always within the vocabulary.
+  Tensor column;  // Always among the logits.
   Tensor ignored;
+  Tensor absent;  // From the logits, which may be a part.
   Tensor bad;
 };
 
@@ -131,6 +133,17 @@ void forward_aten(const Request& request, const Stats& stats, const Tensor& summ
   }
 }
 
+Tensor with_label_logits(const Request& request, const Tensor& summaries) {
+  Tensor label_logits = at::zeros_like(summaries.narrow(-1, 0, 1));
+  if (request.logits.size(-1) == 0) {
+    summaries.select(-1, 0).fill_(-std::numeric_limits<double>::infinity());
+  } else if (request.labels.defined()) {
+    const Labels labels(request);
+    label_logits = at::where(labels.absent, label_logits, request.logits.gather(-1, labels.column));
+  }
+  return at::cat({summaries, label_logits}, -1);
+}
+
 // This is row_gradient of row_summary.h, on tensors.
 void backward_aten(const Request& request, const Stats& grads, const Tensor& summaries,
                    const Tensor& grad_logits) {
@@ -141,12 +154,7 @@ void backward_aten(const Request& request, const Stats& grads, const Tensor& sum
   const Tensor grad_entropy = per_row_gradient(request, grads.entropy);
   Tensor grad_logprobs = per_row_gradient(request, grads.logprobs);
   std::optional<Labels> labels;
-  Tensor elsewhere;
-  if (grads.logprobs.defined()) {
-    elsewhere = request.labels.unsqueeze(-1) == kElsewhere;
-    labels.emplace(request).bad &= ~elsewhere;
-    grad_logprobs = labels->apply(grad_logprobs);
-  }
+  if (grads.logprobs.defined()) grad_logprobs = labels.emplace(request).apply(grad_logprobs);
 
   for_each_chunk<6>(
       {request.logits, max, scales, (grad_entropy * mean - grad_logprobs) * unit,
@@ -166,8 +174,9 @@ void backward_aten(const Request& request, const Stats& grads, const Tensor& sum
         request, label,
         (grad_logprobs * (rest - below.expm1()) - grad_entropy * below.exp() * (below - mean)) *
             unit);
+    if (request.skips_label) at_label.zero_();
     grad_logits.scatter_(-1, labels->column,
-                         at::where(elsewhere, grad_logits.gather(-1, labels->column),
+                         at::where(labels->absent, grad_logits.gather(-1, labels->column),
                                    at_label.to(grad_logits.scalar_type())));
     if (request.ignore_index) grad_logits.masked_fill_(labels->ignored & (grad_entropy == 0), 0);
   }

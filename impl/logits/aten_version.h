@@ -16,4 +16,7 @@ void backward_aten(const Request& request, const Stats& grads, const at::Tensor&
 Stats forward_composite(const Request& request);
 at::Tensor backward_composite(const Request& request, const Stats& grads);
 
+// Adds a part's fourth column to the three of its summaries.
+at::Tensor with_label_logits(const Request& request, const at::Tensor& summaries);
+
 }  // namespace assay::logits

@@ -1,5 +1,6 @@
 // From logits or a head that are DTensors to this rank's shards, and from the results back.
 #include "assay/python/bindings.h"
+#include "assay/python/lookup.h"
 
 #include <algorithm>
 #include <vector>
@@ -13,8 +14,6 @@ namespace {
 using at::Tensor;
 
 py::object api(const char* name) { return import("torch.distributed.tensor").attr(name); }
-
-bool is_dtensor(const py::handle& value) { return py::isinstance(value, api("DTensor")); }
 
 bool is_shard(const py::handle& placement) { return py::type::of(placement).is(api("Shard")); }
 

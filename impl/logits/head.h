@@ -27,8 +27,15 @@ inline constexpr int64_t kTraced = -3;    // Each pass counts for itself, once t
 // It waits for the device.
 int64_t count_unmasked(const at::Tensor& scales);
 
-// The request has no logits. Its labels and scales have one dimension.
-RowsInParts::Whole summarize_head(const Head& head, const Request& request, int64_t unmasked);
+struct HeadSummary {
+  Stats stats;
+  at::Tensor summaries;
+  at::Tensor slopes;  // Those of logprob_slopes.h, if they were asked for.
+};
+
+// The request has no logits. Its labels and scales have one dimension. Slopes need a whole head.
+HeadSummary summarize_head(const Head& head, const Request& request, int64_t unmasked,
+                           bool with_slopes = false);
 
 // Of the hidden states, the weight and the bias. One that is not wanted is an empty tensor.
 using HeadGradients = std::tuple<at::Tensor, at::Tensor, at::Tensor>;

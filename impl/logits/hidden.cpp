@@ -4,6 +4,7 @@
 #include <torch/library.h>
 
 #include <array>
+#include <limits>
 
 #include "assay/logits/head.h"
 #include "assay/operator/dispatch.h"
@@ -15,7 +16,8 @@ using at::Tensor;
 using torch::autograd::AutogradContext;
 using torch::autograd::variable_list;
 using MaybeTensor = std::optional<Tensor>;
-using Outputs = std::tuple<Tensor, Tensor, Tensor>;  // Log-probs, entropy and summaries.
+// Log-probs, entropy, summaries, and slopes or else an empty tensor.
+using HeadOutputs = std::tuple<Tensor, Tensor, Tensor, Tensor>;
 
 Request request_of(const Tensor& labels, at::ScalarType dtype, double scale,
                    std::optional<int64_t> ignore_index, const MaybeTensor& scales, double gain) {
@@ -31,25 +33,42 @@ Head whole_head(const Tensor& hidden, const Tensor& weight, const MaybeTensor& b
   return {hidden, weight, bias.value_or(Tensor()), weight.size(0)};
 }
 
-Outputs allocate_outputs(const Tensor& hidden, const Tensor& /*weight*/,
-                         const MaybeTensor& /*bias*/, const Tensor& labels, at::ScalarType dtype,
-                         double /*scale*/, std::optional<int64_t> /*ignore_index*/,
-                         const MaybeTensor& /*scales*/, double /*gain*/, int64_t /*unmasked*/) {
+HeadOutputs allocate_head_outputs(const Tensor& hidden, const Tensor& /*weight*/,
+                                  const MaybeTensor& /*bias*/, const Tensor& labels,
+                                  at::ScalarType dtype, double /*scale*/,
+                                  std::optional<int64_t> /*ignore_index*/,
+                                  const MaybeTensor& /*scales*/, double /*gain*/,
+                                  int64_t /*unmasked*/, bool with_slopes) {
   const at::ScalarType wide = Request{hidden, {}, dtype}.accumulation_dtype();
   return {hidden.new_empty_symint(labels.sym_sizes(), dtype),
           hidden.new_empty_symint(labels.sym_sizes(), dtype),
-          hidden.new_empty_symint({hidden.sym_size(0), 3}, wide)};
+          hidden.new_empty_symint({hidden.sym_size(0), 3}, wide),
+          with_slopes ? hidden.new_empty_symint(hidden.sym_sizes(), wide)
+                      : hidden.new_empty({0}, wide)};
 }
 
-Outputs run_forward(const Tensor& hidden, const Tensor& weight, const MaybeTensor& bias,
-                    const Tensor& labels, at::ScalarType dtype, double scale,
-                    std::optional<int64_t> ignore_index, const MaybeTensor& scales, double gain,
-                    int64_t unmasked) {
+HeadOutputs run_head_forward(const Tensor& hidden, const Tensor& weight, const MaybeTensor& bias,
+                             const Tensor& labels, at::ScalarType dtype, double scale,
+                             std::optional<int64_t> ignore_index, const MaybeTensor& scales,
+                             double gain, int64_t unmasked, bool with_slopes) {
   const Request request = request_of(labels, dtype, scale, ignore_index, scales, gain);
 
-  const auto [stats, summaries] =
-      summarize_head(whole_head(hidden, weight, bias), request, unmasked);
-  return {stats.logprobs, stats.entropy, summaries};
+  const auto [stats, summaries, slopes] =
+      summarize_head(whole_head(hidden, weight, bias), request, unmasked, with_slopes);
+  return {stats.logprobs, stats.entropy, summaries,
+          with_slopes ? slopes : summaries.new_empty({0})};
+}
+
+// The hidden states' gradient, where only the log-probs have one.
+Tensor along_slopes(const Tensor& slopes, Tensor upstream, const Request& request,
+                    const c10::SymInt& vocabulary) {
+  const Tensor& labels = request.labels;
+  const Tensor is_bad = labels.clamp(0).clamp_max(vocabulary - 1) != labels;
+  upstream = upstream.masked_fill(is_bad, std::numeric_limits<double>::quiet_NaN());
+  const Tensor grad = slopes * upstream.unsqueeze(1);
+  if (request.ignore_index) grad.masked_fill_((labels == *request.ignore_index).unsqueeze(1), 0);
+  if (request.scales.defined()) grad.masked_fill_((request.scales == 0).unsqueeze(1), 0);
+  return grad;
 }
 
 HeadGradients allocate_backward(const Tensor& hidden, const Tensor& weight,
@@ -63,41 +82,47 @@ HeadGradients allocate_backward(const Tensor& hidden, const Tensor& weight,
   return allocate_gradients({hidden, weight}, wanted);
 }
 
-HeadGradients run_backward(const Tensor& hidden, const Tensor& weight, const MaybeTensor& bias,
-                           const Tensor& labels, const Tensor& summaries, int64_t unmasked,
-                           const MaybeTensor& grad_logprobs, const MaybeTensor& grad_entropy,
-                           at::ScalarType dtype, double scale, std::optional<int64_t> ignore_index,
-                           const MaybeTensor& scales, double gain, std::array<bool, 3> wanted) {
+HeadGradients run_head_backward(const Tensor& hidden, const Tensor& weight, const MaybeTensor& bias,
+                                const Tensor& labels, const Tensor& summaries, int64_t unmasked,
+                                const MaybeTensor& grad_logprobs, const MaybeTensor& grad_entropy,
+                                at::ScalarType dtype, double scale,
+                                std::optional<int64_t> ignore_index, const MaybeTensor& scales,
+                                double gain, std::array<bool, 3> wanted) {
   return differentiate_head(whole_head(hidden, weight, bias),
                             request_of(labels, dtype, scale, ignore_index, scales, gain), unmasked,
                             {grad_logprobs.value_or(Tensor()), grad_entropy.value_or(Tensor())},
                             summaries, wanted);
 }
 
-Outputs dispatch_forward(const Tensor& hidden, const Tensor& weight, const MaybeTensor& bias,
-                         const Request& request, int64_t unmasked) {
-  static const auto op = find_operator<decltype(run_forward)>("assay::_hidden_stats");
+HeadOutputs dispatch_head_forward(const Tensor& hidden, const Tensor& weight,
+                                  const MaybeTensor& bias, const Request& request, int64_t unmasked,
+                                  bool with_slopes) {
+  static const auto op = find_operator<decltype(run_head_forward)>("assay::_hidden_stats");
   return op.call(hidden, weight, bias, request.labels, request.dtype, request.scale,
-                 request.ignore_index, if_defined(request.scales), request.gain, unmasked);
+                 request.ignore_index, if_defined(request.scales), request.gain, unmasked,
+                 with_slopes);
 }
 
 struct HiddenStats : torch::autograd::Function<HiddenStats> {
   static variable_list forward(AutogradContext* context, const Tensor& hidden, const Tensor& weight,
-                               const MaybeTensor& bias, const Request& request, int64_t unmasked) {
+                               const MaybeTensor& bias, const Request& request, int64_t unmasked,
+                               bool with_slopes) {
     const at::AutoDispatchBelowADInplaceOrView below_autograd;
-    auto [logprobs, entropy, summaries] = dispatch_forward(hidden, weight, bias, request, unmasked);
-    context->save_for_backward(
-        {hidden, weight, bias.value_or(Tensor()), request.labels, summaries, request.scales});
+    auto [logprobs, entropy, summaries, slopes] =
+        dispatch_head_forward(hidden, weight, bias, request, unmasked, with_slopes);
+    context->save_for_backward({hidden, weight, bias.value_or(Tensor()), request.labels, summaries,
+                                request.scales, with_slopes ? slopes : Tensor()});
     context->saved_data["unmasked"] = unmasked;
     context->saved_data["settings"] = request.settings();
     context->set_materialize_grads(false);
-    context->mark_non_differentiable({summaries});
-    return {logprobs, entropy, summaries};
+    context->mark_non_differentiable({summaries, slopes});
+    return {logprobs, entropy, summaries, slopes};
   }
 
   static variable_list backward(AutogradContext* context, const variable_list& grads) {
-    static const auto op = find_operator<decltype(run_backward)>("assay::_hidden_stats_backward");
-    if (!grads[0].defined() && !grads[1].defined()) return variable_list(5);
+    static const auto op =
+        find_operator<decltype(run_head_backward)>("assay::_hidden_stats_backward");
+    if (!grads[0].defined() && !grads[1].defined()) return variable_list(6);
     refuse_second_derivative(kFromHidden);
     const variable_list saved = context->get_saved_variables();
     const Request request = Request::from(context->saved_data["settings"], {}, saved[3], saved[5]);
@@ -105,23 +130,33 @@ struct HiddenStats : torch::autograd::Function<HiddenStats> {
                             saved[2].defined() && context->needs_input_grad(2)};
     const at::AutoDispatchBelowADInplaceOrView below_autograd;
     const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
+    variable_list found(6);
+    if (saved[6].defined() && !grads[1].defined() && !wanted[1] && !wanted[2]) {
+      check_backward(request, {grads[0]});
+      found[0] =
+          along_slopes(saved[6], grads[0], request, saved[1].sym_size(0)).to(saved[0].dtype());
+      return found;
+    }
     const auto [hidden, weight, bias] =
         op.call(saved[0], saved[1], if_defined(saved[2]), request.labels, saved[4],
                 context->saved_data["unmasked"].toInt(), if_defined(grads[0]), if_defined(grads[1]),
                 request.dtype, request.scale, request.ignore_index, if_defined(request.scales),
                 request.gain, wanted);
-    return {wanted[0] ? hidden : Tensor(), wanted[1] ? weight : Tensor(),
-            wanted[2] ? bias : Tensor(), Tensor(), Tensor()};
+    if (wanted[0]) found[0] = hidden;
+    if (wanted[1]) found[1] = weight;
+    if (wanted[2]) found[2] = bias;
+    return found;
   }
 };
 
-Outputs record_forward(const Tensor& hidden, const Tensor& weight, const MaybeTensor& bias,
-                       const Tensor& labels, at::ScalarType dtype, double scale,
-                       std::optional<int64_t> ignore_index, const MaybeTensor& scales, double gain,
-                       int64_t unmasked) {
+HeadOutputs record_head_forward(const Tensor& hidden, const Tensor& weight, const MaybeTensor& bias,
+                                const Tensor& labels, at::ScalarType dtype, double scale,
+                                std::optional<int64_t> ignore_index, const MaybeTensor& scales,
+                                double gain, int64_t unmasked, bool with_slopes) {
   const variable_list outputs = HiddenStats::apply(
-      hidden, weight, bias, request_of(labels, dtype, scale, ignore_index, scales, gain), unmasked);
-  return {outputs[0], outputs[1], outputs[2]};
+      hidden, weight, bias, request_of(labels, dtype, scale, ignore_index, scales, gain), unmasked,
+      with_slopes);
+  return {outputs[0], outputs[1], outputs[2], outputs[3]};
 }
 
 }  // namespace
@@ -139,9 +174,12 @@ std::tuple<at::Tensor, at::Tensor> token_stats_from_hidden(
   TORCH_CHECK(weight.sym_size(0) > 0, kFromHidden, ": needs a vocabulary, got a weight of shape ",
               weight.sym_sizes());
   const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
-  const auto [logprobs, entropy, summaries] =
-      dispatch_forward(head.hidden, head.weight, if_defined(head.bias), request,
-                       options.mask.defined() ? count_unmasked(request.scales) : kNoMask);
+  const bool is_frozen =
+      !head.weight.requires_grad() && !(head.bias.defined() && head.bias.requires_grad());
+  const auto [logprobs, entropy, summaries, slopes] =
+      dispatch_head_forward(head.hidden, head.weight, if_defined(head.bias), request,
+                            options.mask.defined() ? count_unmasked(request.scales) : kNoMask,
+                            is_frozen && head.hidden.requires_grad() && at::GradMode::is_enabled());
   return {logprobs.view_symint(labels.sym_sizes()), entropy.view_symint(labels.sym_sizes())};
 }
 
@@ -166,12 +204,12 @@ TORCH_LIBRARY_FRAGMENT(assay, library) {
 
   library.def(
       "_hidden_stats(Tensor hidden, Tensor weight, Tensor? bias, Tensor labels, ScalarType dtype, "
-      "float scale, int? ignore_index, Tensor? scales, float gain, int unmasked) -> (Tensor, "
-      "Tensor, Tensor)",
+      "float scale, int? ignore_index, Tensor? scales, float gain, int unmasked, bool with_slopes) "
+      "-> (Tensor, Tensor, Tensor, Tensor)",
       {at::Tag::pt2_compliant_tag});
-  library.impl("_hidden_stats", DispatchKey::CompositeExplicitAutograd, logits::run_forward);
-  library.impl("_hidden_stats", DispatchKey::Meta, logits::allocate_outputs);
-  library.impl("_hidden_stats", DispatchKey::Autograd, logits::record_forward);
+  library.impl("_hidden_stats", DispatchKey::CompositeExplicitAutograd, logits::run_head_forward);
+  library.impl("_hidden_stats", DispatchKey::Meta, logits::allocate_head_outputs);
+  library.impl("_hidden_stats", DispatchKey::Autograd, logits::record_head_forward);
 
   library.def(
       "_hidden_stats_backward(Tensor hidden, Tensor weight, Tensor? bias, Tensor labels, Tensor "
@@ -180,7 +218,7 @@ TORCH_LIBRARY_FRAGMENT(assay, library) {
       "ignore_index, Tensor? scales, float gain, bool[3] wanted) -> (Tensor, Tensor, Tensor)",
       {at::Tag::pt2_compliant_tag});
   library.impl("_hidden_stats_backward", DispatchKey::CompositeExplicitAutograd,
-               logits::run_backward);
+               logits::run_head_backward);
   library.impl("_hidden_stats_backward", DispatchKey::Meta, logits::allocate_backward);
 }
 

@@ -43,9 +43,8 @@ RowSummary<double> summarize(const ForwardArgs& args, int64_t row, int64_t segme
     return summarize_capped(first, logits.step, length, scale, SoftCap<Wide<T>>(args.in.gain));
   }
   const bool coarse = args.result_dtype == DType::kBFloat16 || args.result_dtype == DType::kFloat16;
-  return args.entropy != nullptr
-             ? summarize_segment<true>(first, logits.step, length, scale, coarse)
-             : summarize_segment<false>(first, logits.step, length, scale, coarse);
+  return wants_entropy(args) ? summarize_segment<true>(first, logits.step, length, scale, coarse)
+                             : summarize_segment<false>(first, logits.step, length, scale, coarse);
 }
 
 template <typename T, typename Cap>
@@ -53,7 +52,7 @@ void forward_as(const ForwardArgs& args, const Cap& cap) {
   const Rows& logits = args.in.logits;
   // Padding comes in runs, so the threads share only the rows that must be read.
   const bool may_skip =
-      args.in.scales != nullptr || (args.in.has_ignore_index && args.entropy == nullptr);
+      args.in.scales != nullptr || (args.in.has_ignore_index && !wants_entropy(args));
   std::vector<int64_t> wanted;
   for (int64_t row = 0; may_skip && row < logits.count; ++row) {
     can_skip(args, row) ? finish_row<T, double>(args, row, {}, cap) : wanted.push_back(row);

@@ -76,8 +76,9 @@ struct Slice {
   }
 };
 
-template <typename T>
-__device__ cuda::VectorReader<T> read_row(const Rows& logits, int64_t row, int origin = 0) {
+template <typename T, cuda::Source kSource = cuda::Source::kConstant>
+__device__ cuda::VectorReader<T, kSource> read_row(const Rows& logits, int64_t row,
+                                                   int origin = 0) {
   return {logits.row<T>(row), logits.length, logits.step, origin, minus_infinity<T>()};
 }
 
@@ -174,7 +175,8 @@ __device__ __forceinline__ void differentiate(cuda::Vector<T>& vector,
   }
 }
 
-// Vectors are aligned to the gradient, since a load can be realigned and a store cannot.
+// Vectors are aligned to the gradient, since a load can be realigned and a store cannot. In
+// place, a thread therefore reads exactly what it writes.
 template <typename T, int kThreads, typename Cap>
 __global__ void __launch_bounds__(kBlockThreads, (kBackwardBlocks<T, Cap>))
     write_gradients(const BackwardArgs args, const RowPlan plan, const Cap cap) {
@@ -195,10 +197,15 @@ __global__ void __launch_bounds__(kBlockThreads, (kBackwardBlocks<T, Cap>))
       continue;
     }
 
-    RowGradient<Real> gradient = begin_row<T, Real>(args, slice.row, cap);
+    // In place, only the thread that will overwrite the label's logit may read it.
+    const int64_t column = label_column(args.in, slice.row);
+    const bool has_label = column >= 0 && column >= start && column < slice.end &&
+                           (column - start) % Team::kSpacing < kSize;
+    RowGradient<Real> gradient = begin_row<T, Real>(args, slice.row, cap, has_label);
     const Real rate = rate_of<T>(args.in, slice.row);
     gradient.slope *= static_cast<Real>(1 / Exponential<Real>::kPerNat);
-    const auto reader = read_row<T>(args.in.logits, slice.row, writer.origin());
+    const auto reader =
+        read_row<T, cuda::Source::kWritten>(args.in.logits, slice.row, writer.origin());
     for (int64_t first = start; first < slice.end; first += Team::kBatch) {
       cuda::Vector<T> batch[kBatchVectors];
       reader.template read<Team::kSpacing>(first, batch);
@@ -208,11 +215,7 @@ __global__ void __launch_bounds__(kBlockThreads, (kBackwardBlocks<T, Cap>))
     }
 
     // The thread that wrote the label's column writes it again, which needs no barrier.
-    const int64_t column = label_column(args.in, slice.row);
-    if (column >= 0 && column >= start && column < slice.end &&
-        (column - start) % Team::kSpacing < kSize) {
-      out[column] = narrow<T>(gradient.at_label);
-    }
+    if (has_label) out[column] = narrow<T>(gradient.at_label);
   }
 }
 

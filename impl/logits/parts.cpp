@@ -5,40 +5,36 @@
 
 #include <limits>
 
-#include "assay/logits/kernel.h"
-
 namespace assay::logits {
 namespace {
 
 using at::Tensor;
 
 constexpr double kInfinity = std::numeric_limits<double>::infinity();
-constexpr double kNaN = std::numeric_limits<double>::quiet_NaN();
-constexpr int64_t kIgnored = -1, kBad = -2;
+constexpr double kNotANumber = std::numeric_limits<double>::quiet_NaN();
 
 }  // namespace
 
 RowsInParts::RowsInParts(Request request, int64_t vocabulary) : request_(std::move(request)) {
+  request_.vocabulary = vocabulary;
+  if (request_.scales.defined()) request_.scales = request_.scales.contiguous();
   if (!request_.labels.defined()) return;
-  const Tensor& labels = request_.labels = request_.labels.to(at::kLong);
+  const Tensor& labels = request_.labels = request_.labels.to(at::kLong).contiguous();
   ignored_ =
       request_.ignore_index ? labels == *request_.ignore_index : at::zeros_like(labels, at::kBool);
   if (request_.scales.defined()) ignored_ = ignored_ | (request_.scales == 0);
   bad_ = (labels < 0) | (labels >= vocabulary);
 }
 
-Tensor RowsInParts::summarize(const Tensor& part, int64_t first) const {
+Request RowsInParts::request_for(const Tensor& part, int64_t first) const {
   Request request = request_;
   request.logits = part;
-  const Tensor summaries = logits::summarize(request);
-  Tensor label_logits = at::zeros_like(summaries.narrow(-1, 0, 1));
-  if (const int64_t width = part.size(-1); width == 0) {
-    summaries.select(-1, 0).fill_(-kInfinity);
-  } else if (request.labels.defined()) {
-    const Tensor wanted = request.labels.unsqueeze(-1) - first, column = wanted.clamp(0, width - 1);
-    label_logits = at::where(column == wanted, part.gather(-1, column), label_logits);
-  }
-  return at::cat({summaries, label_logits}, -1);
+  request.first = first;
+  return request;
+}
+
+Tensor RowsInParts::summarize(const Tensor& part, int64_t first) const {
+  return summarize_part(request_for(part, first));
 }
 
 Tensor RowsInParts::scaled(const Tensor& values) const {
@@ -66,20 +62,20 @@ Tensor RowsInParts::join(const Tensor& parts) const {
 RowsInParts::Whole RowsInParts::merge(const Tensor& parts) const {
   const Tensor joined = join_unrounded(parts);
   const auto columns = joined.unbind(-1);
-  const Tensor &top = columns[0], rest = columns[1].masked_fill_(top == -kInfinity, kNaN);
+  const Tensor &top = columns[0], rest = columns[1].masked_fill_(top == -kInfinity, kNotANumber);
   const Tensor log_total = rest.log1p();
   Whole whole{.summaries = joined.narrow(-1, 0, 3).to(parts.scalar_type()).contiguous()};
   whole.stats.entropy = (log_total - columns[2] / (rest + 1)).to(request_.dtype);
   if (request_.scales.defined()) whole.stats.entropy.masked_fill_(request_.scales == 0, 0);
   if (!request_.labels.defined()) return whole;
 
-  Tensor label = columns[3];
+  Tensor label = whole.label_logits = columns[3];
   if (request_.gain != 0) {  // The maximum of one logit is its capped value, to the bit.
     const Tensor alone = label.unsqueeze(-1).to(parts.scalar_type());
     label = logits::summarize({.logits = alone, .gain = request_.gain}).select(-1, 0);
   }
   whole.stats.logprobs = (scaled(label - top) - log_total)
-                             .masked_fill_(bad_, kNaN)
+                             .masked_fill_(bad_, kNotANumber)
                              .masked_fill_(ignored_, 0)
                              .to(request_.dtype);
   return whole;
@@ -87,16 +83,8 @@ RowsInParts::Whole RowsInParts::merge(const Tensor& parts) const {
 
 Tensor RowsInParts::differentiate(const Tensor& part, int64_t first, const Stats& grads,
                                   const Tensor& summaries) const {
-  Request request = request_;
-  request.logits = part;
-  request.labels = Tensor();
-  if (grads.logprobs.defined()) {
-    const Tensor column = request_.labels - first;
-    request.labels = column.masked_fill((column < 0) | (column >= part.size(-1)), kElsewhere)
-                         .masked_fill_(bad_, kBad)
-                         .masked_fill_(ignored_, kIgnored);
-    request.ignore_index = kIgnored;
-  }
+  Request request = request_for(part, first);
+  if (!grads.logprobs.defined()) request.labels = Tensor();
   return logits::differentiate(request, grads, summaries);
 }
 

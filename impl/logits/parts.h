@@ -19,7 +19,7 @@ class RowsInParts {
 
   struct Whole {
     Stats stats;
-    at::Tensor summaries;
+    at::Tensor summaries, label_logits;
   };
   // From the summaries of all parts, stacked.
   Whole merge(const at::Tensor& parts) const;
@@ -27,9 +27,13 @@ class RowsInParts {
   at::Tensor differentiate(const at::Tensor& part, int64_t first, const Stats& grads,
                            const at::Tensor& summaries) const;
 
+  Request request_for(const at::Tensor& part, int64_t first) const;
+
+  // A value for each row, over its temperature.
+  at::Tensor scaled(const at::Tensor& values) const;
+
  private:
   at::Tensor join_unrounded(const at::Tensor& parts) const;
-  at::Tensor scaled(const at::Tensor& values) const;
 
   Request request_;
   at::Tensor ignored_, bad_;

@@ -38,16 +38,20 @@ ASSAY_HOST_DEVICE inline bool is_ignored(const Inputs& in, int64_t row) {
          (in.labels != nullptr && in.has_ignore_index && in.labels[row] == in.ignore_index);
 }
 
-// The label's column, or -1 where it is absent, ignored or out of range.
+// The label's column, or -1 where it is absent, ignored, out of range or in another part.
 ASSAY_HOST_DEVICE inline int64_t label_column(const Inputs& in, int64_t row) {
   if (in.labels == nullptr || is_ignored(in, row)) return -1;
   const int64_t label = in.labels[row];
-  return label >= 0 && label < in.logits.length ? label : -1;
+  return label >= in.first && label - in.first < in.logits.length ? label - in.first : -1;
+}
+
+ASSAY_HOST_DEVICE inline bool wants_entropy(const ForwardArgs& args) {
+  return args.entropy != nullptr || args.in.vocabulary != 0;
 }
 
 // Whether no result depends on the row's logits, so that any summary will do for finish_row.
 ASSAY_HOST_DEVICE inline bool can_skip(const ForwardArgs& args, int64_t row) {
-  return args.entropy == nullptr ? is_ignored(args.in, row) : is_masked(args.in, row);
+  return wants_entropy(args) ? is_masked(args.in, row) : is_ignored(args.in, row);
 }
 
 // Writes all of a row's outputs. The log-prob of an ignored label is 0, and of a bad one NaN.
@@ -57,6 +61,14 @@ ASSAY_HOST_DEVICE inline void finish_row(const ForwardArgs& args, int64_t row,
   const Inputs& in = args.in;
   const auto scale = static_cast<Real>(scale_of(in, row));
   if (std::isnan(scale)) summary = RowSummary<Real>::invalid();
+  const int64_t column = label_column(in, row);
+  const Wide<T> label = column < 0 ? 0 : widen(in.logits.row<T>(row)[column * in.logits.step]);
+  if (in.vocabulary != 0) {
+    Wide<T>* const numbers = static_cast<Wide<T>*>(args.summaries) + 4 * row;
+    *reinterpret_cast<RowSummary<Wide<T>>*>(numbers) = summary.template to<Wide<T>>();
+    numbers[3] = label;
+    return;
+  }
   if (args.entropy != nullptr) {
     store_element(args.entropy, args.result_dtype, row, is_masked(in, row) ? 0 : entropy(summary));
   } else {
@@ -66,10 +78,7 @@ ASSAY_HOST_DEVICE inline void finish_row(const ForwardArgs& args, int64_t row,
   if (in.labels == nullptr) return;
 
   Real value = is_ignored(in, row) ? 0 : std::numeric_limits<Real>::quiet_NaN();
-  if (const int64_t column = label_column(in, row); column >= 0) {
-    const Real logit = cap(widen(in.logits.row<T>(row)[column * in.logits.step])).value;
-    value = logprob(summary, logit, scale);
-  }
+  if (column >= 0) value = logprob<Real>(summary, cap(label).value, scale);
   store_element(args.logprobs, args.result_dtype, row, value);
 }
 
@@ -84,7 +93,7 @@ ASSAY_HOST_DEVICE inline bool has_no_gradient(const BackwardArgs& args, int64_t 
 // `with_label`. A bad label makes `offset` NaN, and with it the whole row.
 template <typename T, typename Real, typename Cap>
 ASSAY_HOST_DEVICE inline RowGradient<Real> begin_row(const BackwardArgs& args, int64_t row,
-                                                     const Cap& cap, bool with_label = true) {
+                                                     const Cap& cap, bool with_label) {
   const Inputs& in = args.in;
   Capped<Wide<T>> label{0, 1};
   Real grad_logprob = 0;
@@ -92,7 +101,7 @@ ASSAY_HOST_DEVICE inline RowGradient<Real> begin_row(const BackwardArgs& args, i
     if (with_label) label = cap(widen(in.logits.row<T>(row)[column * in.logits.step]));
     grad_logprob = load_element<Real>(args.grad_logprobs, args.result_dtype, row);
   } else if (in.labels != nullptr && !is_ignored(in, row)) {
-    grad_logprob = in.labels[row] == kElsewhere
+    grad_logprob = in.labels[row] >= 0 && in.labels[row] < in.vocabulary
                        ? load_element<Real>(args.grad_logprobs, args.result_dtype, row)
                        : std::numeric_limits<Real>::quiet_NaN();
   }
@@ -103,7 +112,7 @@ ASSAY_HOST_DEVICE inline RowGradient<Real> begin_row(const BackwardArgs& args, i
   RowGradient<Real> gradient =
       row_gradient<Real>(summary.template to<Real>(), label.value, grad_logprob, grad_entropy,
                          static_cast<Real>(scale_of(in, row)));
-  gradient.at_label *= label.slope;
+  gradient.at_label = args.skips_label ? 0 : gradient.at_label * label.slope;
   return gradient;
 }
 

@@ -181,6 +181,19 @@ HWY_NOINLINE BlockSums sum_quickly(const T* block, int64_t count, const Weigher<
   return {sums.rest * unit, (sums.weighted - excess * sums.rest) * unit * std::numbers::ln2};
 }
 
+// The start of the first step that has `value`, to the bit. There must be one.
+template <typename T>
+HWY_INLINE int64_t step_with(const T* block, T value) {
+  using Bits = hwy::UnsignedFromSize<sizeof(T)>;
+  const hn::ScalableTag<Bits> d;
+  const auto wanted = hn::Set(d, bit_cast<Bits>(value));
+  int64_t i = 0;
+  while (hn::AllFalse(d, hn::Eq(hn::LoadU(d, reinterpret_cast<const Bits*>(block + i)), wanted))) {
+    i += static_cast<int64_t>(hn::Lanes(d));
+  }
+  return i - i % step_length<T>();
+}
+
 // `coarse` allows the weights of 16-bit logits a relative error of 3e-6, for a 16-bit result.
 template <bool kEntropy, typename T>
 RowSummary<double> summarize_segment(const T* logits, int64_t stride, int64_t length, double scale,
@@ -193,34 +206,33 @@ RowSummary<double> summarize_segment(const T* logits, int64_t stride, int64_t le
     const int64_t present = std::min(kBlock, length - begin);
     const T* block = stage(logits + begin * stride, stride, present, buffer);
     const int64_t count = whole_steps<T>(present);
-    const auto [min, max] = extremes(block, count);
+    const Extremes<Wide<T>> found = extremes(block, count);
+    const Wide<T> min = found.min, max = found.max;
     if (!(max < kInfinity)) return RowSummary<double>::invalid();
-    if (max > weigher.max) {
-      weigher.max = max;
-      if (sizeof(T) == 2 && coarse && is_ordinary(min, weigher)) {
-        // Summing the peak and taking it out again costs digits only if little else remains.
-        const BlockSums sums = sum_quickly<kEntropy, true>(block, count, weigher);
-        const auto merged = merge(summary, {max, sums.rest - 1, sums.weighted}, scale);
-        if (merged.rest > 0.25) {
-          summary = merged;
-          continue;
-        }
-      }
-      const BlockSums sums = sum_carefully<kEntropy, true>(block, count, weigher);
-      summary = merge(summary, {max, sums.rest, sums.weighted}, scale);
-    } else if (max > -kInfinity) {
-      constexpr bool kMayBeCoarse = sizeof(T) == 2;
-      BlockSums sums;
-      if (!is_ordinary(min, weigher)) {
-        sums = sum_carefully<kEntropy, false>(block, count, weigher);
-      } else if (coarse) {
-        sums = sum_quickly<kEntropy, kMayBeCoarse>(block, count, weigher);
-      } else {
-        sums = sum_quickly<kEntropy, false>(block, count, weigher);
-      }
+    if (max == -kInfinity) continue;
+    const bool has_peak = max > weigher.max;
+    if (has_peak) weigher.max = max;
+    const auto add = [&](int64_t first, int64_t end) HWY_ATTR {
+      if (first == end) return;
+      const BlockSums sums = !is_ordinary(min, weigher) ? sum_carefully<kEntropy, false>(
+                                                              block + first, end - first, weigher)
+                                                        : coarse
+                                 ? sum_quickly < kEntropy,
+                      sizeof(T) == 2 > (block + first, end - first, weigher)
+          : sum_quickly<kEntropy, false>(block + first, end - first, weigher);
       summary.rest += sums.rest;
       summary.weighted += sums.weighted;
+    };
+    if (!has_peak) {
+      add(0, count);
+      continue;
     }
+    // Only the step with the peak needs the care that leaves it out.
+    const int64_t peak = step_with(block, narrow<T>(max));
+    const BlockSums sums = sum_carefully<kEntropy, true>(block + peak, step_length<T>(), weigher);
+    summary = merge(summary, {max, sums.rest, sums.weighted}, scale);
+    add(0, peak);
+    add(peak + step_length<T>(), count);
   }
   return summary;
 }

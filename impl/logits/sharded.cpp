@@ -17,13 +17,13 @@ using logits::RowsInParts;
 using torch::autograd::AutogradContext;
 using torch::autograd::variable_list;
 
-constexpr const char* kName = "token_stats of sharded logits";
+constexpr const char* kSharded = "token_stats of sharded logits";
 
 struct ShardedStats : torch::autograd::Function<ShardedStats> {
   static variable_list forward(AutogradContext* context, const Tensor& part, const Request& request,
                                const VocabularyShard& shard) {
     const RowsInParts rows(request, shard.vocabulary);
-    const auto [stats, summaries] =
+    const auto [stats, summaries, label_logits] =
         rows.merge(all_gather(rows.summarize(part, shard.first), shard.group));
     context->save_for_backward({part, request.labels, summaries, request.scales});
     context->saved_data["first"] = shard.first;
@@ -36,7 +36,7 @@ struct ShardedStats : torch::autograd::Function<ShardedStats> {
   }
 
   static variable_list backward(AutogradContext* context, const variable_list& grads) {
-    logits::refuse_second_derivative(kName);
+    logits::refuse_second_derivative(kSharded);
     const variable_list saved = context->get_saved_variables();
     auto& data = context->saved_data;
     Request request = Request::from(data["settings"], saved[0], saved[1], saved[3]);
@@ -67,7 +67,7 @@ struct ShardedHeadStats : torch::autograd::Function<ShardedHeadStats> {
                                const std::optional<Tensor>& optional_bias, const Request& request,
                                const c10::intrusive_ptr<Sharing>& sharing) {
     const Tensor bias = optional_bias.value_or(Tensor());
-    const auto [stats, summaries] =
+    const auto [stats, summaries, slopes] =
         summarize_head(sharing->with(hidden, weight, bias), request, sharing->unmasked);
     context->save_for_backward({hidden, weight, bias, request.labels, request.scales, summaries});
     context->saved_data["settings"] = request.settings();
@@ -101,6 +101,11 @@ std::tuple<Tensor, Tensor> sharded_token_stats_from_hidden(const Tensor& hidden,
                                                            std::optional<int64_t> ignore_index,
                                                            std::optional<at::ScalarType> dtype,
                                                            const LogitOptions& options) {
+  if (world_size(shard.group) == 1 && shard.first == 0 &&
+      shard.weight.size(0) == shard.vocabulary) {
+    return token_stats_from_hidden(hidden, shard.weight, labels, shard.bias, temperature,
+                                   ignore_index, dtype, options);
+  }
   const auto [head, request] = logits::head_request(hidden, shard.weight, labels, shard.bias,
                                                     temperature, ignore_index, dtype, options);
   TORCH_CHECK(shard.vocabulary > 0 && shard.first >= 0 &&
@@ -122,16 +127,16 @@ std::tuple<Tensor, Tensor> sharded_token_stats(const VocabularyShard& shard, con
                                                std::optional<at::ScalarType> dtype,
                                                bool inplace_backward, const LogitOptions& options) {
   const Tensor& part = shard.logits;
-  TORCH_CHECK(part.dim() > 0 && shard.vocabulary > 0, kName, ": needs a vocabulary, got none");
-  TORCH_CHECK(shard.first >= 0 && shard.first + part.size(-1) <= shard.vocabulary, kName, ": ",
+  TORCH_CHECK(part.dim() > 0 && shard.vocabulary > 0, kSharded, ": needs a vocabulary, got none");
+  TORCH_CHECK(shard.first >= 0 && shard.first + part.size(-1) <= shard.vocabulary, kSharded, ": ",
               part.size(-1), " columns from ", shard.first, " do not fit a vocabulary of ",
               shard.vocabulary);
-  Request request = logits::request_for(kName, part, dtype);
-  logits::add_options(kName, request, temperature, options);
+  Request request = logits::request_for(kSharded, part, dtype);
+  logits::add_options(kSharded, request, temperature, options);
   request.with_entropy = true;
   request.inplace_backward = inplace_backward;
-  if (labels.defined()) logits::add_labels(kName, request, labels, ignore_index);
-  logits::check_rows(kName, request, shard.vocabulary);
+  if (labels.defined()) logits::add_labels(kSharded, request, labels, ignore_index);
+  logits::check_rows(kSharded, request, shard.vocabulary);
   const variable_list results = ShardedStats::apply(part, request, shard);
   return {labels.defined() ? results[1] : Tensor(), results[0]};
 }

@@ -87,14 +87,15 @@ Inputs kernel_inputs(Request& request) {
           request.ignore_index.value_or(0),
           request.scale,
           static_cast<const double*>(data_or_null(request.scales)),
-          request.gain};
+          request.gain,
+          request.first,
+          request.vocabulary};
 }
 
 void launch(const ForwardArgs& args, const Tensor& logits) {
   if (logits.is_cpu()) return forward_cpu(args);
   const cuda::Kernels& kernels = kernels_for(logits.device());
-  const auto bytes = static_cast<int64_t>(kernels.logits_workspace_bytes(args));
-  const Tensor workspace = at::empty({bytes}, logits.options().dtype(at::kByte));
+  const Tensor workspace = workspace_on(logits.device(), kernels.logits_workspace_bytes(args));
   kernels.logits_forward(args, workspace.mutable_data_ptr(), current_stream(logits.device()));
 }
 
@@ -176,7 +177,7 @@ Tensor write_gradient(Request request, const Stats& seeds, const Tensor& summari
   if (use_kernel(request)) {
     launch(BackwardArgs{kernel_inputs(request), saved.const_data_ptr(), kernel_dtype(dtype),
                         data_or_null(grads.logprobs), data_or_null(grads.entropy),
-                        grad_logits.mutable_data_ptr()},
+                        grad_logits.mutable_data_ptr(), request.skips_label},
            logits);
   } else {
     backward_aten(request, grads, saved, grad_logits);
@@ -276,6 +277,26 @@ Tensor summarize(const Request& request) {
                                  if_defined(request.scales), request.gain));
 }
 
+Tensor summarize_part(Request request) {
+  const Tensor part = request.logits = request.logits.resolve_neg();
+  request.with_entropy = true;
+  if (part.numel() == 0 || !use_kernel(request))
+    return with_label_logits(request, summarize(request));
+
+  check_storage("_softmax_stats", "logits", part);
+  const c10::DeviceGuard device(part.device());
+  request.labels = per_row(request.labels, part, at::kLong);
+  request.scales = per_row(request.scales, part, at::kDouble);
+  std::vector<int64_t> shape = part.sizes().vec();
+  shape.back() = 4;
+  Tensor summaries = part.new_empty(shape, request.accumulation_dtype());
+  launch(ForwardArgs{.in = kernel_inputs(request),
+                     .result_dtype = kernel_dtype(request.dtype),
+                     .summaries = summaries.mutable_data_ptr()},
+         part);
+  return summaries;
+}
+
 void check_backward(const Request& request, const Stats& grads) {
   constexpr const char* kName = "the backward pass of log-probs or entropy";
   check_storage(kName, "logits", request.logits);
@@ -298,10 +319,9 @@ Tensor differentiate(const Request& request, const Stats& grads, const Tensor& s
   Tensor logits = request.logits.detach();
   // So that autograd refuses anything else that saved these logits.
   if (!logits.is_inference()) request.logits.unsafeGetTensorImpl()->bump_version();
-  if (logits.is_cpu() && use_kernel(request))
-    return write_gradient(request, grads, summaries, logits);
+  if (use_kernel(request)) return write_gradient(request, grads, summaries, logits);
 
-  // The other versions read a logit after its gradient is written, so they go through a buffer.
+  // The ATen version reads a logit after its gradient is written, so it goes through a buffer.
   const auto column = [&](const Tensor& values) {
     return values.defined() ? values.unsqueeze(-1) : summaries;
   };

@@ -20,8 +20,11 @@ struct Request {
   bool with_entropy = false;
   bool refuse_nan = false;  // Whether a NaN entropy throws, on the CPU.
   bool inplace_backward = false;
-  at::Tensor scales;  // These two are as in kernel.h's Inputs.
+  at::Tensor scales;  // These four are as in kernel.h's Inputs.
   double gain = 0;
+  int64_t first = 0;
+  int64_t vocabulary = 0;
+  bool skips_label = false;  // As in its BackwardArgs.
 
   at::ScalarType accumulation_dtype() const {
     return dtype == at::kDouble || logits.scalar_type() == at::kDouble ? at::kDouble : at::kFloat;
@@ -39,8 +42,12 @@ struct Request {
                       at::Tensor scales) {
     Request request{
         .logits = std::move(logits), .labels = std::move(labels), .scales = std::move(scales)};
-    std::tie(request.dtype, request.scale, request.ignore_index, request.inplace_backward,
-             request.gain) = settings.to<Settings>();
+    const at::ArrayRef<c10::IValue> saved = settings.toTupleRef().elements();
+    request.dtype = saved[0].toScalarType();
+    request.scale = saved[1].toDouble();
+    request.ignore_index = saved[2].toOptional<int64_t>();
+    request.inplace_backward = saved[3].toBool();
+    request.gain = saved[4].toDouble();
     return request;
   }
 };
@@ -65,6 +72,8 @@ bool may_overwrite(const at::Tensor& logits);
 // The two passes on real tensors, with no autograd. A summary is a RowSummary, as three columns.
 // With `inplace_backward` the logits must be contiguous, and are overwritten.
 at::Tensor summarize(const Request& request);
+// Of a part of the vocabulary, with the fourth column of kernel.h's ForwardArgs.
+at::Tensor summarize_part(Request request);
 at::Tensor differentiate(const Request& request, const Stats& grads, const at::Tensor& summaries);
 
 // Throws for a temperature that was out of range, and for a label that is not in the vocabulary,

@@ -57,7 +57,15 @@ void merge_strips_cpu(const Problem& problem, bool undoes,
                       const std::function<void(const Strip&)>& done);
 
 // Launches on `stream`, a cudaStream_t of the current device. It neither allocates nor
-// synchronises.
-void merge_cuda(const Problem& problem, void* stream);
+// synchronises. `workspace` is uninitialised device memory, aligned to 16 bytes, of the size that
+// merge_cuda_workspace_bytes gives (perhaps 0).
+size_t merge_cuda_workspace_bytes(const Problem& problem);
+void merge_cuda(const Problem& problem, void* workspace, void* stream);
+
+// Part of the table in cuda/kernels.h.
+struct CudaKernels {
+  decltype(&merge_cuda_workspace_bytes) lora_workspace_bytes = &merge_cuda_workspace_bytes;
+  decltype(&merge_cuda) lora_merge = &merge_cuda;
+};
 
 }  // namespace assay::lora

@@ -45,8 +45,8 @@ lora::Operand operand(const Tensor& matrix) {
 }
 
 // This is the fake kernel too.
-void check(const Tensor& weight, const Tensor& b, const Tensor& a, double /*scale*/,
-           const std::optional<Tensor>& optional_factor) {
+void check_merge(const Tensor& weight, const Tensor& b, const Tensor& a, double /*scale*/,
+                 const std::optional<Tensor>& optional_factor) {
   const Tensor factor = optional_factor.value_or(Tensor());
   for (const Tensor* tensor : {&weight, &b, &a, &factor}) {
     if (tensor == &factor && !factor.defined()) continue;
@@ -70,8 +70,8 @@ void check(const Tensor& weight, const Tensor& b, const Tensor& a, double /*scal
       factor.sym_sizes());
 }
 
-void run(const Tensor& weight, const Tensor& b, const Tensor& a, double scale,
-         const std::optional<Tensor>& factor) {
+void merge_in_place(const Tensor& weight, const Tensor& b, const Tensor& a, double scale,
+                    const std::optional<Tensor>& factor) {
   const Oriented matrices = lora::begin_merge(weight, b, a, factor.value_or(Tensor()));
   const at::NoGradGuard no_grad;
   if (weight.numel() > 0) matrices.merge(scale);
@@ -100,12 +100,18 @@ void Oriented::merge(double scale) const {
   if (!suits_kernel()) return merge_aten(*this, scale);
   if (weight.is_cpu()) return merge_cpu(problem(scale));
   const c10::DeviceGuard device(weight.device());
-  kernels_for(weight.device()).lora_merge(problem(scale), current_stream(weight.device()));
+  kernels_for(weight.device())
+      .lora_merge(problem(scale), workspace().mutable_data_ptr(), current_stream(weight.device()));
+}
+
+Tensor Oriented::workspace() const {
+  return workspace_on(weight.device(),
+                      kernels_for(weight.device()).lora_workspace_bytes(problem(1)));
 }
 
 Oriented lora::begin_merge(const Tensor& weight, const Tensor& b, const Tensor& a,
                            const Tensor& factor) {
-  check(weight, b, a, 1, factor);
+  check_merge(weight, b, a, 1, factor);
   TORCH_CHECK(!weight.requires_grad() || !at::GradMode::is_enabled(),
               "lora_merge_: has no derivative, so it needs torch.no_grad() or a detached weight");
   const at::NoGradGuard no_grad;
@@ -127,7 +133,7 @@ void lora_merge_(const Tensor& weight, const Tensor& b, const Tensor& a, double 
                  const std::optional<Tensor>& factor) {
   static const auto op = c10::Dispatcher::singleton()
                              .findSchemaOrThrow("assay::lora_merge_", "")
-                             .typed<decltype(run)>();
+                             .typed<decltype(merge_in_place)>();
   op.call(weight, b, a, scale, factor);
 }
 
@@ -135,21 +141,21 @@ TORCH_LIBRARY_FRAGMENT(assay, library) {
   library.def(
       "lora_merge_(Tensor(a!) weight, Tensor b, Tensor a, float scale, Tensor? factor=None) -> ()",
       {at::Tag::pt2_compliant_tag});
-  library.impl("lora_merge_", c10::DispatchKey::CompositeExplicitAutograd, run);
-  library.impl("lora_merge_", c10::DispatchKey::Meta, check);
+  library.impl("lora_merge_", c10::DispatchKey::CompositeExplicitAutograd, merge_in_place);
+  library.impl("lora_merge_", c10::DispatchKey::Meta, check_merge);
   library.impl("lora_merge_", c10::DispatchKey::Autograd, torch::CppFunction::makeFallthrough());
 }
 
 LoraUpdate::LoraUpdate(Tensor weight) : weight_(std::move(weight)) {}
 
 void LoraUpdate::merge(const Adapter& adapter) {
-  check(weight_, adapter.b, adapter.a, adapter.scale, adapter.factor);
+  check_merge(weight_, adapter.b, adapter.a, adapter.scale, adapter.factor);
   terms_.push_back({adapter.b, adapter.a, adapter.scale});
   if (adapter.factor.defined()) multiply(adapter.factor.detach().to(accumulator(weight_)));
 }
 
 void LoraUpdate::unmerge(const Adapter& adapter) {
-  check(weight_, adapter.b, adapter.a, adapter.scale, adapter.factor);
+  check_merge(weight_, adapter.b, adapter.a, adapter.scale, adapter.factor);
   if (adapter.factor.defined()) {
     multiply(adapter.factor.detach().to(accumulator(weight_)).reciprocal());
   }

@@ -47,6 +47,7 @@ struct Oriented {
   bool suits_kernel() const;
   Problem problem(double scale) const;
   void merge(double scale) const;
+  at::Tensor workspace() const;  // On an accelerator.
 
   bool transposed;
   at::Tensor weight, left, right, factor;

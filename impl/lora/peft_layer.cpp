@@ -299,7 +299,7 @@ bool is_merged(const py::handle& module) { return truthy(module.attr("merged_ada
 void check_same_sharding(const PeftLayer& layer) {
   if (!Saved::is_in(layer.module)) return;
   const py::object parameters = base_of(layer.module).attr("_parameters"_name);
-  const bool sharded = is_sharded(parameters.attr("get"_name)("weight"_name));
+  const bool sharded = is_dtensor(parameters.attr("get"_name)("weight"_name));
   if (sharded == Saved::was_sharded(layer.module)) return;
   refuse_unmerge(layer, sharded ? "it has been sharded since; unshard it"
                                 : "it has been gathered since; call reshard() on its FSDP module");

@@ -49,7 +49,8 @@ void revert_cpu(const Problem& problem, const uint32_t* mask, const void* values
 // These launch on `stream`, and neither allocate nor synchronise.
 void hash_rows_cuda(const Bytes& bytes, uint32_t* hashes, void* stream);
 // Sets the bits of a zeroed mask for the elements that a merge would lose. It changes no weight.
-void find_lost_cuda(const Problem& problem, uint32_t* mask, void* stream);
+// Its workspace is that of merge_cuda.
+void find_lost_cuda(const Problem& problem, uint32_t* mask, void* workspace, void* stream);
 
 struct Lost {
   Bytes weight;
@@ -64,5 +65,13 @@ struct Lost {
 void count_lost_cuda(const Lost& lost, void* stream);
 // From the weight to the values, or back.
 void move_lost_cuda(const Lost& lost, bool back, void* stream);
+
+// Part of the table in cuda/kernels.h.
+struct RemainderKernels {
+  decltype(&hash_rows_cuda) hash_rows = &hash_rows_cuda;
+  decltype(&find_lost_cuda) find_lost = &find_lost_cuda;
+  decltype(&count_lost_cuda) count_lost = &count_lost_cuda;
+  decltype(&move_lost_cuda) move_lost = &move_lost_cuda;
+};
 
 }  // namespace assay::lora

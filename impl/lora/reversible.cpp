@@ -204,7 +204,7 @@ Tensor merge_on_device(const Oriented& forth, double scale, const Tensor& mask) 
   const at::Device device = mask.device();
   const c10::DeviceGuard guard(device);
   kernels_for(device).find_lost(forth.problem(scale), words_in(mask.zero_()),
-                                current_stream(device));
+                                forth.workspace().mutable_data_ptr(), current_stream(device));
   DeviceRows rows(forth.weight, mask);
   Tensor values = forth.weight.new_empty({rows.count()});
   rows.move(values, /*back=*/false);

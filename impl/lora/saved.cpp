@@ -78,7 +78,7 @@ void Saved::store(const py::handle& module) const {
   module.attr("_caches"_name)[key()] = py::dict(
       "adapters"_a = module.attr("merged_adapters"_name).attr("copy"_name)(),
       "steps"_a = stored_steps, "copies"_a = stored_copies, "checksums"_a = checksums_,
-      "sharded"_a = is_sharded(base_.attr("_parameters"_name).attr("get"_name)("weight"_name)));
+      "sharded"_a = is_dtensor(base_.attr("_parameters"_name).attr("get"_name)("weight"_name)));
 }
 
 std::vector<std::pair<Tensor, Tensor>> Saved::targets() const {

@@ -27,7 +27,7 @@ struct Layout {
   at::DeviceType mesh_device = at::kCPU;
 
   static std::optional<Layout> of(const py::handle& parameter) {
-    if (!is_sharded(parameter)) return std::nullopt;
+    if (!is_dtensor(parameter)) return std::nullopt;
     const py::object spec = parameter.attr("_spec"_name), mesh = spec.attr("mesh"_name);
     const py::object local = parameter.attr("_local_tensor"_name);
     if (!THPVariable_CheckExact(local.ptr()) || mesh.attr("get_coordinate"_name)().is_none())
@@ -97,16 +97,16 @@ void visit_parameters(const py::handle& module, const Body& body) {
 
 }  // namespace
 
-bool is_sharded(const py::handle& parameter) {
-  return !THPVariable_CheckExact(parameter.ptr()) &&
-         is_a(parameter, loaded_class("torch.distributed.tensor", "DTensor"));
-}
-
 void reshard(const py::handle& model) {
   const py::object unit = loaded_class("torch.distributed.fsdp", "FSDPModule");
   if (!unit) return;
-  for (const py::handle module : model.attr("modules"_name)()) {
-    if (is_a(module, unit)) module.attr("reshard"_name)();
+  // A module does not know what encloses it, but Torch lists all that FSDP has been applied to.
+  const py::set inside(model.attr("modules"_name)());
+  const py::list all(import("torch.distributed._composable_state").attr("_module_state_mapping"));
+  for (const py::handle module : all) {
+    if (is_a(module, unit) && !truthy(inside.attr("isdisjoint")(module.attr("modules"_name)()))) {
+      module.attr("reshard"_name)();
+    }
   }
 }
 
@@ -160,7 +160,7 @@ GatheredAdapters::GatheredAdapters(const std::vector<py::handle>& layers) : oute
     batch.emplace_back(parameter.ptr(), std::move(*layout));
   };
   for (const py::handle layer : layers) {
-    if (!is_sharded(parameter_of(base_of(layer), "weight"_name))) continue;
+    if (!is_dtensor(parameter_of(base_of(layer), "weight"_name))) continue;
     for (const auto& [name, part] : py::dict(layer.attr("_modules"_name))) {
       if (name.cast<std::string>().starts_with("lora_")) visit_parameters(part, add);
     }

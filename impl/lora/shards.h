@@ -10,8 +10,6 @@
 // Merging into a weight that is a DTensor. Each rank merges its own shard, from whole adapters.
 namespace assay::python {
 
-bool is_sharded(const py::handle& parameter);
-
 // Makes FSDP2 drop the weights that it has gathered.
 void reshard(const py::handle& model);
 

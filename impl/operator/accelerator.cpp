@@ -12,7 +12,7 @@ namespace {
 std::map<c10::DeviceType, cuda::Kernels>& registry() {
   static std::map<c10::DeviceType, cuda::Kernels> kernels{
 #ifdef ASSAY_WITH_CUDA
-      {c10::DeviceType::CUDA, cuda::linked_kernels()}
+      {c10::DeviceType::CUDA, cuda::Kernels{}}
 #endif
   };
   return kernels;

@@ -66,6 +66,10 @@ at::Tensor output_like(const at::Tensor& tensor) {
   return output;
 }
 
+at::Tensor workspace_on(at::Device device, size_t bytes) {
+  return at::empty({static_cast<int64_t>(bytes)}, at::TensorOptions(at::kByte).device(device));
+}
+
 bool autocast_widens(const at::Tensor& tensor) {
   const at::DeviceType device = tensor.device().type();
   return device != at::kCPU && tensor.scalar_type() != at::kDouble &&

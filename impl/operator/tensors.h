@@ -25,6 +25,9 @@ const void* data_or_null(const at::Tensor& tensor);
 // A contiguous tensor of the same shape, dtype and device, which the caller will write in full.
 at::Tensor output_like(const at::Tensor& tensor);
 
+// Uninitialised bytes for a kernel on the current stream. They may be dropped once it is launched.
+at::Tensor workspace_on(at::Device device, size_t bytes);
+
 // Whether autocast would run softmax, sums and the like in float32 for this tensor. It does on
 // accelerators, and does not on the CPU.
 bool autocast_widens(const at::Tensor& tensor);

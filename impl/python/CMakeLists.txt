@@ -1,7 +1,5 @@
 Python_add_library(assay_python MODULE WITH_SOABI define.cpp module.cpp)
 target_link_libraries(assay_python PRIVATE assay::core torch::python)
-target_precompile_headers(assay_python PRIVATE <ATen/ATen.h> <torch/csrc/utils/pybind.h>
-                          <torch/csrc/distributed/c10d/ProcessGroup.hpp>)
 set_target_properties(assay_python PROPERTIES OUTPUT_NAME _C CXX_VISIBILITY_PRESET hidden
                                               LIBRARY_OUTPUT_DIRECTORY "${ASSAY_PACKAGE}")
 

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <torch/csrc/autograd/python_variable.h>
+
 #include <algorithm>
 #include <array>
 #include <string_view>
@@ -43,6 +45,11 @@ inline bool is_a(const py::handle& object, const py::handle& type) {
 // Whether a part of a dotted name was put there by torch.compile or activation checkpointing.
 inline bool is_wrapper_name(std::string_view part) {
   return part == "_orig_mod" || part == "_checkpoint_wrapped_module";
+}
+
+inline bool is_dtensor(const py::handle& value) {
+  return !THPVariable_CheckExact(value.ptr()) &&
+         is_a(value, loaded_class("torch.distributed.tensor", "DTensor"));
 }
 
 }  // namespace assay::python

@@ -15,43 +15,67 @@ namespace assay::sampling {
 template <typename T>
 class Histogram {
  public:
-  // `keys` are those of the search's range, and lie between `lowest` and `highest`.
-  Search narrow(const Search& search, const Goal& goal, std::span<const Key<T>> keys,
-                uint64_t lowest, uint64_t highest) {
-    const KeyRange range = search.range;
-    const auto low = static_cast<int>((lowest - range.low) >> range.bin_bits());
-    const auto high = static_cast<int>((highest - range.low) >> range.bin_bits());
-    if (sizeof(T) == 8 || keys.size() < kWorthPacking) {
-      count(keys, range);
-    } else {
-      for (size_t first = 0; first < keys.size(); first += kMaxPacked) {
-        count_packed(keys.subspan(first, std::min(kMaxPacked, keys.size() - first)), range);
-        unpack(low, high, range);
-      }
-    }
+  // From so many keys on, they are counted in the quicker way.
+  static constexpr size_t kWorthPacking = 4096;
 
+  // `keys` are in the range, and lie between `lowest` and `highest`.
+  void add(const KeyRange& range, std::span<const Key<T>> keys, uint64_t lowest, uint64_t highest) {
+    low_ = std::min(low_, static_cast<int>((lowest - range.low) >> range.bin_bits()));
+    high_ = std::max(high_, static_cast<int>((highest - range.low) >> range.bin_bits()));
+    if (sizeof(T) == 8 || keys.size() < kWorthPacking) return count(keys, range);
+    for (size_t first = 0; first < keys.size(); first += kMaxPacked) {
+      const auto some = keys.subspan(first, std::min(kMaxPacked, keys.size() - first));
+      if (packed_keys_ + some.size() > kMaxPacked) settle(range);
+      count_packed(some, range);
+      packed_keys_ += some.size();
+    }
+  }
+
+  // It must follow the last `add`.
+  void settle(const KeyRange& range) {
+    if (std::exchange(packed_keys_, 0) > 0) unpack(low_, high_, range);
+  }
+
+  // Empties the other.
+  void take(Histogram& other) {
+    for (int bin = other.low_; bin <= other.high_; ++bin) {
+      bins_[bin].count += other.bins_[bin].count;
+      bins_[bin].offsets += other.bins_[bin].offsets;
+    }
+    low_ = std::min(low_, other.low_);
+    high_ = std::max(high_, other.high_);
+    other.clear();
+  }
+
+  // Ends the round.
+  Search narrow(const Search& search, const Goal& goal) {
     const auto tally_at = [&](int bin) {
-      return tally_of<T>(range.bin(bin).low, bins_[bin].count,
+      return tally_of<T>(search.range.bin(bin).low, bins_[bin].count,
                          static_cast<double>(bins_[bin].offsets));
     };
     Search found;
     Tally passed;
-    for (int top = high; found.inside == 0 && top >= low; top -= kGroup) {
-      found = search_bins(search, goal, top, std::max(low, top - kGroup + 1), passed, tally_at);
+    for (int top = high_; found.inside == 0 && top >= low_; top -= kGroup) {
+      found = search_bins(search, goal, top, std::max(low_, top - kGroup + 1), passed, tally_at);
     }
-    std::fill(bins_.begin() + low, bins_.begin() + high + 1, Bin{});
+    clear();
     return found;
+  }
+
+  void clear() {
+    if (low_ <= high_) std::fill(bins_.begin() + low_, bins_.begin() + high_ + 1, Bin{});
+    low_ = kMaxBins;
+    high_ = -1;
   }
 
  private:
   // Bins are summed in groups, which keeps the rounding small enough for float64 results.
   static constexpr int kGroup = 32;
-  static constexpr size_t kWorthPacking = 4096;
   // A packed word has a count above kCountShift, and below it the sum of that many 31-bit keys.
   static constexpr int kCountShift = 47;
   static constexpr size_t kMaxPacked = size_t{1} << 16;
   // Neighbouring keys go to different copies of a bin, so that ties do not wait for each other.
-  static constexpr int kCopies = 4;
+  static constexpr int kCopies = 4, kStep = 16;
   // Not a multiple of 4 KiB, at which distance a processor mistakes one address for another.
   static constexpr int kCopyStride = kMaxBins + 136;
 
@@ -76,11 +100,14 @@ class Histogram {
     const uint64_t one = (uint64_t{1} << kCountShift) - range.low;
     const auto count_all = [&](const auto& bin_of) {
       size_t i = 0;
-      for (; i + kCopies <= keys.size(); i += kCopies) {
-#pragma GCC unroll 4
-        for (int copy = 0; copy < kCopies; ++copy) {
-          const uint64_t key = keys[i + copy];
-          packed[copy * kCopyStride + bin_of(key)] += key + one;
+      for (; i + kStep <= keys.size(); i += kStep) {
+        // Memory would sit idle meanwhile.
+        const auto ahead = reinterpret_cast<uintptr_t>(&keys[i]) + 2 * kWorthPacking * sizeof(T);
+        __builtin_prefetch(reinterpret_cast<const char*>(ahead), 0, 2);
+#pragma GCC unroll 16
+        for (int j = 0; j < kStep; ++j) {
+          const uint64_t key = keys[i + j];
+          packed[j % kCopies * kCopyStride + bin_of(key)] += key + one;
         }
       }
       for (; i < keys.size(); ++i) packed[bin_of(keys[i])] += keys[i] + one;
@@ -108,6 +135,8 @@ class Histogram {
 
   std::vector<Bin> bins_ = std::vector<Bin>(kMaxBins);
   std::vector<uint64_t> packed_;
+  size_t packed_keys_ = 0;
+  int low_ = kMaxBins, high_ = -1;
 };
 
 }  // namespace assay::sampling

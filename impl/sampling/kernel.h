@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
 
 #include "assay/kernel/rows.h"
@@ -25,7 +26,15 @@ struct Args {
 void top_p_cpu(const Args& args);
 
 // Launches on `stream`, a cudaStream_t of the current device, and neither allocates nor
-// synchronises. A failed launch throws std::runtime_error.
-void top_p_cuda(const Args& args, void* stream);
+// synchronises. A failed launch throws std::runtime_error. `workspace` is uninitialised device
+// memory, aligned to 16 bytes, of the size that top_p_cuda_workspace_bytes gives (perhaps 0).
+size_t top_p_cuda_workspace_bytes(const Args& args);
+void top_p_cuda(const Args& args, void* workspace, void* stream);
+
+// Part of the table in cuda/kernels.h.
+struct CudaKernels {
+  decltype(&top_p_cuda_workspace_bytes) top_p_workspace_bytes = &top_p_cuda_workspace_bytes;
+  decltype(&top_p_cuda) top_p = &top_p_cuda;
+};
 
 }  // namespace assay::sampling

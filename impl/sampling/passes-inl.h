@@ -49,10 +49,10 @@ std::pair<K, K> key_bounds(std::span<const K> keys) {
   return {low, high};
 }
 
-// Copies the keys that are in `range`. `to` may be where the keys are. Few match, so a loop over a
-// mask of 64 keys is faster than CompressStore, which AVX2 has to emulate.
+// Copies the keys that are in `range`, and returns their end. `to` may be where the keys are. Few
+// match, so a loop over a mask of 64 keys is faster than CompressStore, which AVX2 has to emulate.
 template <typename K>
-void gather_range(std::span<const K> keys, const KeyRange& range, K* to) {
+K* gather_range(std::span<const K> keys, const KeyRange& range, K* to) {
   const hn::CappedTag<K, 64> d;
   const size_t lanes = hn::Lanes(d);
   const auto prefix_bits = static_cast<K>(~uint64_t{0} << range.bits);
@@ -73,6 +73,7 @@ void gather_range(std::span<const K> keys, const KeyRange& range, K* to) {
   for (; i < keys.size(); ++i) {
     if ((keys[i] & prefix_bits) == prefix) *to++ = keys[i];
   }
+  return to;
 }
 
 // The position at which `key` occurs for the `nth` time, counting from 1. There must be one.

@@ -74,7 +74,10 @@ Goal goal_for(int64_t length, double topp, std::optional<int64_t> min_topk) {
 
 void launch(const Args& args, const Tensor& probabilities) {
   if (probabilities.is_cpu()) return top_p_cpu(args);
-  kernels_for(probabilities.device()).top_p(args, current_stream(probabilities.device()));
+  const cuda::Kernels& kernels = kernels_for(probabilities.device());
+  const Tensor workspace =
+      workspace_on(probabilities.device(), kernels.top_p_workspace_bytes(args));
+  kernels.top_p(args, workspace.mutable_data_ptr(), current_stream(probabilities.device()));
 }
 
 Tensor allocate_last_kept(const Tensor& probabilities) {

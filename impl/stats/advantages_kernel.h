@@ -56,4 +56,9 @@ ASSAY_HOST_DEVICE inline void normalize_group(const AdvantageArgs& args, int64_t
 // It launches on `stream`, and neither allocates nor synchronises.
 void advantages_cuda(const AdvantageArgs& args, void* stream);
 
+// Part of the table in cuda/kernels.h.
+struct AdvantageKernels {
+  decltype(&advantages_cuda) advantages = &advantages_cuda;
+};
+
 }  // namespace assay::stats

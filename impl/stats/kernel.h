@@ -43,4 +43,12 @@ void summarize_cuda(const Sample& sample, Moments* parts, void* stream);
 void merge_cuda(Parts parts, Moments* merged, void* stream);
 void whiten_cuda(const WhitenArgs& args, void* stream);
 
+// Part of the table in cuda/kernels.h.
+struct CudaKernels {
+  decltype(&part_count_cuda) part_count = &part_count_cuda;
+  decltype(&summarize_cuda) summarize = &summarize_cuda;
+  decltype(&merge_cuda) merge_moments = &merge_cuda;
+  decltype(&whiten_cuda) whiten = &whiten_cuda;
+};
+
 }  // namespace assay::stats

@@ -69,6 +69,20 @@ Moments summarize_block(double* values, double* weights, int64_t length) {
   return moments_about(mean, count, total(distances0, distances1), total(squares0, squares1));
 }
 
+// A block is read in one burst, and memory would sit idle during its arithmetic.
+void prefetch(const void* data, int64_t bytes) {
+  for (int64_t i = 0; i < bytes; i += 64)
+    __builtin_prefetch(static_cast<const char*>(data) + i, 0, 2);
+}
+
+void prefetch_block(const Strided& of, int64_t first, int64_t end) {
+  if (first >= end || of.strides[0] != 1) return;
+  visit_element(of.element, [&]<typename T>(T) {
+    prefetch(static_cast<const T*>(of.data) + of.offset(first),
+             std::min(kBlock, of.run(first)) * sizeof(T));
+  });
+}
+
 Moments summarize_range(const Sample& sample, int64_t begin, int64_t end) {
   HWY_ALIGN double values[kBlock];
   HWY_ALIGN double weights[kBlock];
@@ -79,6 +93,8 @@ Moments summarize_range(const Sample& sample, int64_t begin, int64_t end) {
     const int64_t length = std::min(kBlock, end - first);
     read_doubles(sample.values, first, length, values);
     if (weighted) read_doubles(sample.weights, first, length, weights);
+    prefetch_block(sample.values, first + kBlock, sample.length);
+    if (weighted) prefetch_block(sample.weights, first + kBlock, sample.length);
     moments = merge(moments, summarize_block(values, weights, length));
   }
   return moments;
@@ -101,7 +117,9 @@ void whiten_range(const WhitenArgs& args, const Whitening& whitening, int64_t be
       }
     }
     visit_dtype(args.dtype, [&]<typename T>(std::type_identity<T>) {
-      write_doubles(values, length, static_cast<T*>(args.out) + first);
+      T* const out = static_cast<T*>(args.out) + first;
+      write_doubles(values, length, out);
+      prefetch(out + length, std::min(kBlock, args.length - first - length) * sizeof(T));
     });
   }
 }

@@ -25,45 +25,52 @@ constexpr int kWhiteningBlocks = 4;
 __device__ int64_t first_index() { return int64_t{blockIdx.x} * kTile + threadIdx.x * kChunk; }
 __device__ int64_t grid_step() { return int64_t{gridDim.x} * kTile; }
 
-// The two-pass algorithm, a chunk at a time. The first pass moves the pivot to the rounded mean of
-// all values so far, which is the chunk's only division. The distances from it then sum to almost
-// nothing, so nothing large cancels when it moves again.
+// Sums of the distances from a pivot, which is the mean of at least half the weight so far. It is
+// then within one standard deviation of the mean of all, so nothing large cancels. It moves only
+// when the weight has doubled, so most chunks cost no division.
 class RunningSums {
  public:
   // Overwrites `values`.
   __device__ __forceinline__ void add(double (&values)[kChunk], const double (&weights)[kChunk]) {
-    double count = 0;
-    double sum = 0;
+    double added = 0, sum = 0;
 #pragma unroll
     for (int i = 0; i < kChunk; ++i) {
       if (weights[i] == 0) values[i] = 0;  // A product would let a masked NaN through.
-      count += weights[i] < 0 ? NAN : weights[i];
+      added += weights[i] < 0 ? NAN : weights[i];
       sum += weights[i] * values[i];
     }
-    if (count == 0) return;
-
+    if (added == 0) return;
+    const double count = count_ + added;
     sum_ += sum;
-    const double pivot = sum_ / (count_ + count);
-    const double shift = pivot_ - pivot;
-    double distances = distances_ + count_ * shift;
-    double squares = (distances_ + distances) * shift;
+    if (!(count <= 2 * count_at_pivot_ && std::isfinite(sum_))) move_pivot(count);
+
+    double distances = 0, squares = 0;
 #pragma unroll
     for (int i = 0; i < kChunk; ++i) {
-      const double distance = values[i] - pivot;
+      const double distance = values[i] - pivot_;
       const double weighted = weights[i] * distance;
       distances += weighted;
       squares += weighted * distance;
     }
-    count_ += count;
-    pivot_ = pivot;
-    distances_ = distances;
+    count_ = count;
+    distances_ += distances;
     squares_ += squares;
   }
 
   __device__ Moments moments() const { return moments_about(pivot_, count_, distances_, squares_); }
 
  private:
+  __device__ __forceinline__ void move_pivot(double count) {
+    const double pivot = sum_ / count, shift = pivot_ - pivot;
+    const double distances = distances_ + count_ * shift;
+    squares_ += (distances_ + distances) * shift;
+    distances_ = distances;
+    pivot_ = pivot;
+    count_at_pivot_ = count;
+  }
+
   double count_ = 0;
+  double count_at_pivot_ = 0;
   double sum_ = 0;
   double pivot_ = 0;
   double distances_ = 0;

@@ -10,7 +10,7 @@ from pathlib import Path
 from . import Refusal
 
 # Sources, since a cluster's glibc and libstdc++ may be older than ours. For each of Debian's source
-# packages, the files that cmake/Bundled.cmake builds it from.
+# packages, the files that cmake/Libraries.cmake builds it from.
 LIBRARIES = {
     "benchmark": ["include/**/*.h", "src/*.h", "src/*.cc"],
     "cli11": ["include/**/*.hpp"],

@@ -146,13 +146,9 @@ class _Survey:
 
     def python(self, parts: Sequence[Part], originals: bool) -> None:
         config = sysconfig.get_config_vars()
-        library = f"libpython{config['LDVERSION']}.so"
-        folders = [config["LIBDIR"], config["LIBPL"], Path(sys.base_prefix, "lib")]
         advice = f"install python{config['LDVERSION']}-dev, or set ASSAY_PYTHON to another Python"
         if not Path(sysconfig.get_path("include"), "Python.h").exists():
             self.lacks(f"Python.h: {advice}")
-        if not any(Path(folder, library).exists() for folder in folders):
-            self.lacks(f"{library}: {advice}")
 
         needed = (
             _HARNESS + _ORIGINALS * originals if any(p.target == "assay" for p in parts) else []

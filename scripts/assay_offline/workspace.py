@@ -61,7 +61,6 @@ class Workspace:
             "CMAKE_MAKE_PROGRAM": programs["ninja"],
             "CMAKE_C_COMPILER": programs["cc"],
             "CMAKE_CXX_COMPILER": programs["c++"],
-            "CMAKE_PROJECT_assay_INCLUDE": self.source / "cmake/Bundled.cmake",
             "ASSAY_LIBRARIES": self.folder / "libraries",
             "ASSAY_CUDA": bool(machine.architectures),
             "Python_EXECUTABLE": sys.executable,

@@ -67,12 +67,13 @@ TEST(Terminal, RatiosComeFromTheMeanCallsOfRowsThatDidTheSameWork) {
       .measurements = {
           {.row = row("tuned"), .seconds = {0.004, 0.001, 0.001}, .floor_rounds = {0.001}},
           {.row = row("original"), .seconds = {0.05}}}};
-  EXPECT_THAT(for_terminal(report), testing::ContainsRegex("2 ms +25.0x +2.00x"));
+  EXPECT_THAT(render::for_terminal(report, false), testing::ContainsRegex("2 ms +25.0x +2.00x"));
 }
 
 TEST(Terminal, AReasonCannotCarryEscapeSequences) {
   const Report report{.checks = {{row("tuned"), Status::kFail, "\033[2Jgone"}}};
-  EXPECT_THAT(for_terminal(report), testing::AllOf(HasSubstr("gone"), Not(HasSubstr("\033"))));
+  EXPECT_THAT(render::for_terminal(report, false),
+              testing::AllOf(HasSubstr("gone"), Not(HasSubstr("\033"))));
 }
 
 TEST(Terminal, ACandidatesFailuresLeadWithAWrongResultAndAreGroupedByKind) {
@@ -80,7 +81,7 @@ TEST(Terminal, ACandidatesFailuresLeadWithAWrongResultAndAreGroupedByKind) {
   const Report report{.checks = {failed(mine, {Kind::kNotRaised, "got Tensor"}),
                                  failed(mine, {Kind::kValue, "is 0, expected 3.5"}),
                                  failed(mine, {Kind::kValue, "in other words"})}};
-  EXPECT_THAT(failures_text(report),
+  EXPECT_THAT(render::failures_text(report),
               testing::ContainsRegex("expected 3.5\n.*\n  1 more like it\n  also 'batch': got"));
 }
 

@@ -145,6 +145,15 @@ def test_the_printed_command_repeats_the_failure(shrunk, name):
     assert (check["shrunk"].split(": ", 1)[1] if replayed else check["reason"]) in again.stdout
 
 
+def test_a_glob_of_saved_inputs_is_replayed(assay, candidates, shrunk):
+    words = shlex.split(failure(shrunk, "drops_a_tail")["repeat"])
+    files = sorted(Path(words[words.index("--replay") + 1]).parent.glob("*.safetensors"))
+    options = ["--device=cpu", *candidates(UTILITY, KERNELS, ["drops_a_tail"])]
+    run = assay("verify", "--replay", *files, UTILITY, *options)
+    assert len(run.checks(contender="tuned", status="pass")) == len(files) > 2
+    assert (run.code, run.report["environment"]["replays"]) == (1, list(map(str, files)))
+
+
 def test_the_saved_input_is_a_plain_file_named_by_parameter(shrunk):
     words = shlex.split(failure(shrunk, "drops_a_tail")["repeat"])
     file = Path(words[words.index("--replay") + 1])

@@ -33,6 +33,9 @@ def test_a_layer_includes_only_those_below_it(layer):
         assert not [name for name in names if name.startswith(("ATen/", "c10/", "torch/"))]
 
 
-@pytest.mark.parametrize(("folder", "other"), [("impl", "reference/"), ("reference", "assay/")])
-def test_the_library_and_its_oracles_include_neither_each_other_nor_the_harness(folder, other):
-    assert not [name for name in includes(folder) if name.startswith(("bench/", other))]
+def test_the_library_and_its_oracles_use_neither_each_other_nor_the_harness():
+    assert not [name for name in includes("impl") if name.startswith(("bench/", "reference/"))]
+    imported = re.compile(r"^\s*(?:from|import) (torch_assay|assay_(?!reference)\w+)", re.M)
+    assert not [
+        file for file in ROOT.glob("reference/**/*.py") if imported.search(file.read_text())
+    ]

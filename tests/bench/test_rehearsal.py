@@ -4,6 +4,7 @@ import json
 import os
 import shlex
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -61,6 +62,32 @@ def test_launches_and_waits_are_counted_on_a_device(toys):
     )
     assert plain["synchronisations"] == 0 < waits["synchronisations"]
     assert 0 < plain["launches"] < waits["launches"]
+
+
+LAUNCHES = """
+import json, torch, torch_assay
+
+def launches(vocabulary, frozen=False):
+    hidden = torch.ones(2, 8, dtype=torch.bfloat16).to("rehearsal").requires_grad_()
+    weight = torch.ones(vocabulary, 8, dtype=torch.bfloat16).to("rehearsal")
+    labels, found = torch.ones(2, dtype=torch.long).to("rehearsal"), []
+    weight.requires_grad_(not frozen)
+    forward = lambda: found.extend(torch_assay.token_stats_from_hidden(hidden, weight, labels))
+    backward = lambda: found[0].sum().backward()
+    return [torch.rehearsal.count(work)[0] for work in (forward, backward)]
+
+print(json.dumps([launches(n * 32768, frozen) for frozen in (False, True) for n in (2, 4, 8)]))
+"""
+
+
+def test_a_part_from_hidden_states_costs_its_products_and_one_launch():
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join([PATH, str(ROOT / "build/site")])}
+    printed = subprocess.check_output([sys.executable, "-c", LAUNCHES], env=environment)
+    two, four, eight, *frozen = json.loads(printed)
+    # Joining the parts costs the same again for each doubling, which this difference leaves out.
+    forward, backward = ((c - 2 * b + a) / 2 for a, b, c in zip(two, four, eight, strict=True))
+    assert (forward, backward) == (1 + 1, 3 + 1)
+    assert len({backward for _, backward in frozen}) == 1
 
 
 @pytest.mark.parametrize("utility", PEER_FAULTS)

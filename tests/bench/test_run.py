@@ -15,11 +15,24 @@ def test_a_run_without_the_originals_uses_the_goldens_and_says_so(assay):
     run = assay("verify", "token_stats", "--case=masked", CUDA_VISIBLE_DEVICES="")
     assert run.code == 0
     assert run.report["environment"]["originals"] == "goldens"
-    assert "committed goldens" in run.out
+    assert "committed goldens" in " ".join(run.out.split())
     assert run.statuses(device="cpu") == {"diverges"}
     assert {(c["status"], c["reason"]) for c in run.checks(device="cuda")} == {
         ("skipped", "there is no GPU")
     }
+
+
+def test_the_table_fits_a_terminal_and_ends_with_what_a_newcomer_needs(assay):
+    options = ["run", "stats", "grads", "--case=64x2048", "--case=*M parameters", "--rounds=1"]
+    brief, verbose = assay(*options, "--device=cpu"), assay(*options, "--device=cpu", "--verbose")
+    assert max(map(len, (brief.out + verbose.out).splitlines())) <= 100
+    assert re.search(r"^stats +\d+ +0 ", brief.out, re.M)
+    assert re.search(r"^whiten\n  64x2048, float32 +\S+ [mu]s +[\d.]+x +[\d.]+x", brief.out, re.M)
+    assert re.search(r"^    aten +\S+ [mu]s", verbose.out, re.M)
+    assert not re.search(r"^    aten", brief.out, re.M)
+    ending = " ".join(brief.out[brief.out.index("Passed.") :].split())
+    words = ["tuned over aten", "Never checked:", "narrowed by --case", "scripts/fetch-originals"]
+    assert sorted(words, key=ending.index) == words
 
 
 @pytest.fixture(scope="module")

@@ -1,5 +1,6 @@
 # The CUDA kernels, compiled as C++ and run on the host. This needs no CUDA toolkit.
-add_library(assay_emulator STATIC emulator/emulator.cpp emulator/fibre.cpp emulator/memory.cpp)
+add_library(assay_emulator STATIC emulator/emulator.cpp emulator/fibre.cpp emulator/matrix.cpp
+                                  emulator/memory.cpp)
 target_include_directories(assay_emulator PUBLIC emulator "${PROJECT_BINARY_DIR}/include")
 # The sanitizers stand in for a GPU's faults on misaligned and out-of-bounds accesses.
 target_compile_options(assay_emulator INTERFACE ${sanitize} -O1 -fno-strict-aliasing

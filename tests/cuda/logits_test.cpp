@@ -2,6 +2,7 @@
 #include <sys/mman.h>
 
 #include <cmath>
+#include <cstring>
 #include <deque>
 #include <limits>
 #include <memory>
@@ -59,6 +60,38 @@ TEST_P(CudaLogits, RowsEitherSideOfABatch) {
 TEST_P(CudaLogits, RealVocabularies) {
   check(matrix(2, 50257));
   check(matrix(1, 151936));
+}
+
+TEST_P(CudaLogits, InPlaceTheGradientIsTheSameForOneReadAndOneWrite) {
+  const DType wide = GetParam() == DType::kFloat64 ? DType::kFloat64 : DType::kFloat32;
+  const Problem problem = matrix(2, 5 * batch());
+  const Rows& logits = problem.logits;
+  const int64_t count = logits.count * logits.length;
+  std::vector<double> summaries(6), results(2), upstream(2), workspace(100);
+  store_element(upstream.data(), wide, 0, 1.5);
+  store_element(upstream.data(), wide, 1, -2.0);
+  void* const apart = allocate(count);
+
+  DeviceCopies copies;
+  const auto copy = [&](auto& vector) { return copies.of(vector.data(), std::ssize(vector)); };
+  void* const in_place = copies.of(const_cast<void*>(logits.data), count, GetParam());
+  const Inputs in{matrix_rows(in_place, GetParam(), 2, logits.length, logits.length),
+                  copy(problem.labels)};
+  BackwardArgs args{
+      in, copy(summaries), wide, copy(upstream), nullptr, copies.of(apart, count, GetParam())};
+  forward_cuda({in, wide, copy(results), nullptr, const_cast<void*>(args.summaries)},
+               copy(workspace), nullptr);
+  backward_cuda(args, nullptr);
+  args.grad_logits = in_place;
+#ifdef ASSAY_EMULATED
+  const emulator::Meter meter(in_place, count * bytes());
+#endif
+  in_another_order([&] { backward_cuda(args, nullptr); });
+  copies.copy_back();
+  EXPECT_EQ(std::memcmp(apart, logits.data, count * bytes()), 0);
+#ifdef ASSAY_EMULATED
+  EXPECT_EQ(std::tuple(meter.reads(), meter.writes(), meter.launches), std::tuple(1, 1, 1));
+#endif
 }
 
 TEST_P(CudaLogits, NoRows) { check(matrix(0, 50257)); }

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "assay/cuda/launch.cuh"
+#include "assay/cuda/mma.cuh"
 #include "assay/cuda/reduce.cuh"
 #include "assay/cuda/row_plan.cuh"
 #include "assay/cuda/vector.cuh"
@@ -20,6 +21,27 @@ TEST(Launch, DoesNothingForNoBlocks) {
   int count = 0;
   launch("count", count_threads, 0, 32, nullptr, &count);
   EXPECT_EQ(count, 0);
+}
+
+// Small integers, whose products and sums are exact.
+__global__ void multiply_both_ways(int* differences) {
+  const auto word = [](unsigned place) {
+    const float pair[] = {static_cast<float>((threadIdx.x * 7 + place * 13) % 31),
+                          static_cast<float>((threadIdx.x * 11 + place * 5) % 29)};
+    return Packet<BFloat16>::rounded(pair).bits;
+  };
+  const uint4 left{word(0), word(1), word(2), word(3)};
+  const uint2 right{word(4), word(5)};
+  Sums by_instruction{1, 2, 3, 4}, by_shuffles = by_instruction;
+  multiply_add(by_instruction, left, right);
+  multiply_add_by_shuffles(by_shuffles, left, right);
+  atomicAdd(differences, by_instruction != by_shuffles || by_shuffles[0] == 1);
+}
+
+TEST(MatrixProduct, OlderGpusGetTheSameFromShuffles) {
+  int differences = 0;
+  launch("product", multiply_both_ways, 1, kWarpSize, nullptr, &differences);
+  EXPECT_EQ(differences, 0);
 }
 
 TEST(Launch, NamesTheKernelThatWasRefused) {

@@ -162,9 +162,17 @@ TEST_F(CudaStats, AThreadKeepsItsDigitsWhereverItsMeanMoves) {
   }
 }
 
+TEST_F(CudaStats, ASummaryIsOneLaunchAndOneRead) {
+  const Array values(uniform(8 * kTile, 0, 1), Element::kFloat32);
+  std::vector<Moments> parts(part_count_cuda(values.length()));
+  const emulator::Meter meter(values.view().data, values.length() * 4);
+  summarize_cuda({values.length(), values.view()}, parts.data(), nullptr);
+  EXPECT_EQ(std::pair(meter.reads(), meter.launches), std::pair(1.0, 1));
+}
+
 TEST_F(CudaStats, AnInfinityInAnyChunkMakesTheMeanInfinite) {
-  for (const int64_t tile : {0, 1, 2}) {
-    std::vector<double> values(3 * kTile, 1);
+  for (const int64_t tile : {0, 1, 2, 3}) {
+    std::vector<double> values(4 * kTile, 1);
     values[tile * kTile + 9] = -HUGE_VAL;
     const Moments found = first_block(values, std::vector<double>(values.size(), 1));
     EXPECT_EQ(found.mean, -HUGE_VAL);

@@ -26,6 +26,9 @@ READS_LITTLE = {
     "logits::merge_slices": "it reads one summary for each slice of a row",
     "lora::count_lost": "it reads one bit an element",
     "lora::move_lost": "it moves the few scattered elements that a merge loses",
+    "lora::split_operands": "it reads the adapters, in any dtype and strides",
+    "sampling::choose_bins": "it reads a row's bins",
+    "sampling::clear_bins": "it reads nothing",
     "stats::merge_parts": "it reads one summary for each block or rank",
     "stats::normalize_groups": "it reads one reward for each sequence",
 }
@@ -34,9 +37,12 @@ WRITES_LITTLE = READS_LITTLE | {
     "logits::summarise_slices": "it writes a few numbers a row",
     "lora::find_lost": "it writes one bit an element",
     "lora::hash_rows": "it writes one number a row",
+    "sampling::count_slices": "it writes a row's bins",
+    "sampling::find_cuts": "it writes a few numbers a row",
+    "sampling::gather_slices": "it writes the few keys that are near the cut",
     "stats::summarize_tiles": "it writes one summary a block",
 }
-IN_PLACE = {"grads::scale_pieces", "lora::merge_tiles"}
+IN_PLACE = {"grads::scale_pieces", "logits::write_gradients", "lora::merge_tiles"}
 
 WIDE_LOAD = r"LDG\S*\.128"
 WIDE_STORE = r"STG\S*\.128"
@@ -131,4 +137,16 @@ def test_kernels_that_stream_use_16_byte_stores(kernels):
 
 def test_what_is_updated_in_place_is_not_loaded_as_read_only(kernels):
     """CUDA leaves such a load undefined if the same kernel writes that memory."""
-    assert_none(k for k in kernels if k.name in IN_PLACE and k.has(rf"{WIDE_LOAD}\S*\.CONSTANT"))
+    updating = [k for k in kernels if k.name in IN_PLACE]
+    assert_none(k for k in updating if not k.has(rf"{WIDE_LOAD}(?!\S*CONSTANT)"))
+    # The tensor cores' operands are constant, and are loaded so.
+    plain = [k for k in updating if not k.has("HMMA")]
+    assert_none(k for k in plain if k.has(rf"{WIDE_LOAD}\S*\.CONSTANT"))
+
+
+def test_16_bit_weights_are_merged_on_the_tensor_cores(kernels):
+    merging = [
+        k for k in kernels if re.match(r"lora::(merge_tiles|find_lost)<B?Float16", k.instance)
+    ]
+    assert merging
+    assert_none(k for k in merging if not k.has(r"HMMA\.16816\.F32\.BF16") or k.has("BAR"))

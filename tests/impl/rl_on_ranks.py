@@ -155,13 +155,13 @@ def lora_refusals():
     assert not any(layer.merged for layer in sharded.base_model.model)
 
 
-def lora_unloaded_after_a_pass():
+def lora_unloaded_after_a_pass(part):
     plain = adapted()
     sharded = fully_shard(copy.deepcopy(plain), mesh=LINE)
     sharded.unshard()
     for model in (plain, sharded):
-        with ta.patch_lora_merge(model):
-            model.merge_and_unload()
+        with ta.patch_lora_merge(part(model)):
+            part(model).merge_and_unload()
     sharded.reshard()
     assert_close(state(sharded), state(plain), rtol=0, atol=0)
 
@@ -198,7 +198,10 @@ SCENARIOS = {
     "LoRA a layer at a time": partial(lora_cycle, KINDS, [{}], LINE, True),
     "LoRA with a bias": partial(lora_cycle, LINEARS, [{"lora_bias": True}], LINE),
     "DoRA": partial(lora_cycle, [*LINEARS, KINDS[3]], [DORA], LINE),
-    "LoRA unloaded after a pass": lora_unloaded_after_a_pass,
+    "LoRA unloaded after a pass": partial(lora_unloaded_after_a_pass, lambda model: model),
+    "LoRA unloaded within a gathered root": partial(
+        lora_unloaded_after_a_pass, lambda model: model.base_model
+    ),
     "LoRA's refusals": lora_refusals,
 }
 

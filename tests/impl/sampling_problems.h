@@ -117,7 +117,13 @@ inline std::vector<Problem> long_rows() {
   // A handful of keys, so that every round has most of the row in one bin, and sums carry.
   std::vector<double> crowded = powers(70'001, 1);
   for (double& value : crowded) value = 0x1p-16 * (1 - 0x1p-24 * std::ceil(value * 1e5));
-  return {{powers(70'001, 2), {0.9, 1}, 0, 1, 1}, {crowded, {0.7, 1}}};
+  // The last tie that is kept is the row's first token, its last, and one either side of a slice.
+  const std::vector<double> level(32'771, 0x1p-16);
+  std::vector<Problem> problems{{powers(70'001, 2), {0.9, 1}, 0, 1, 1}, {crowded, {0.7, 1}}};
+  for (const int kept : {1, 32'771, 8192, 8193}) problems.push_back({level, {1e-9, kept}, 0x1p-20});
+  problems.push_back({powers(33'003, 20), {0.6, 1}, 0, 2});
+  problems.back().row[30'000] = -0.0;
+  return problems;
 }
 
 inline std::vector<Problem> bad_rows() {
@@ -126,6 +132,8 @@ inline std::vector<Problem> bad_rows() {
     problems.push_back({powers(77, 1)});
     problems.back().row[problems.size() * 38 - 38] = bad;
   }
+  problems.push_back({powers(33'003, 1)});
+  problems.back().row.back() = -1;
   return problems;
 }
 

@@ -1,6 +1,7 @@
 """The in-place backward pass and token_stats_from_hidden, where the catalog cannot look."""
 
 import math
+import random
 
 import pytest
 import torch
@@ -130,6 +131,65 @@ def test_the_hidden_states_gradient_is_rounded_once(device, dtype):
     right = (of_logits.double() @ weight.double()).to(dtype)
     # A sum that lies on a tie may fall either way. With a rounding for each part, half differ.
     assert (found != right).double().mean() < 0.02
+
+
+def logprobs_and_slopes(function, hidden, weight, bias, labels, **keywords):
+    logprobs, _ = function(hidden, weight.detach(), bias.detach(), labels, **keywords)
+    upstream = torch.arange(labels.numel(), device=labels.device).view(labels.shape) - 2.5
+    return logprobs, torch.autograd.grad(logprobs, hidden, upstream.to(logprobs))[0]
+
+
+@both_versions
+@pytest.mark.parametrize("seed", range(12))
+def test_a_frozen_head_gives_the_unfused_gradient(device, seed):
+    draw = random.Random(seed)
+    hidden, weight, bias, labels = projection(device, (2, 3, 5), draw.choice([1, 255, 1500]))
+    shifts = [0, torch.linspace(-900, 900, len(bias), device=device), 1e4]
+    bias.detach().add_(draw.choice(shifts))[: draw.choice([0, len(bias) // 2])] = -math.inf
+    labels[0, 0], labels[1, 2] = len(bias) - 1, -100
+    hidden.detach()[1, 2] = math.nan
+    mask = torch.tensor([[1, 0, 1], [1, 1, 1]], device=device)
+    each = 0.2 + torch.rand(2, 3).to(device)
+    options = {"mask": mask, "softcap": 3.0, "logit_scale": 0.3, "temperature": each}
+    keywords = {name: value for name, value in options.items() if draw.random() < 0.5}
+    found, wanted = (
+        logprobs_and_slopes(f, hidden, weight, bias, labels, ignore_index=-100, **keywords)
+        for f in (fused, unfused)
+    )
+    assert_close(found, wanted, rtol=1e-10, atol=1e-10)
+
+
+@both_versions
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
+def test_a_frozen_head_keeps_the_digits_of_a_sure_label_and_the_bits_of_no_grad(device, dtype):
+    hidden, weight, bias, labels = projection(device, (4, 8), 1000)
+    labels.fill_(700)
+    bias.detach()[700] = 22
+    inputs = [(x.detach() / 4).round().div(2).requires_grad_() for x in (hidden, weight)]
+    inputs.append(bias.detach().round())
+    narrow = [x.detach().to(dtype).requires_grad_() for x in inputs]
+
+    def slopes(function, hidden, weight, bias, dtype):
+        logprobs, _ = function(hidden, weight.detach(), bias.detach(), labels, dtype=dtype)
+        return logprobs, torch.autograd.grad(logprobs.sum() * 2**16, hidden)[0].double()
+
+    logprobs, found = slopes(fused, *narrow, torch.float32)
+    _, right = slopes(unfused, *inputs, torch.float64)
+    assert (found - right).norm() < 8 * torch.finfo(dtype).eps * right.norm()
+    with torch.no_grad():
+        assert torch.equal(fused(*narrow, labels, dtype=torch.float32)[0], logprobs)
+
+
+def test_a_frozen_head_makes_no_logits_in_the_backward_pass_and_compiles():
+    inputs = projection("cpu")
+    logprobs, _ = fused(inputs[0], inputs[1].detach(), None, inputs[3])
+    with torch.profiler.profile() as profile:
+        logprobs.sum().backward()
+    assert not [event for event in profile.events() if "mm" in event.name]
+    compiled = torch.compile(
+        lambda *args: (fused(*args)[0], None), fullgraph=True, dynamic=True, backend="aot_eager"
+    )
+    assert_close(logprobs_and_slopes(compiled, *inputs), logprobs_and_slopes(unfused, *inputs))
 
 
 def test_from_hidden_follows_autocast(device):

@@ -320,6 +320,13 @@ def test_an_adapter_that_starts_at_random_keeps_its_training(saved, config, move
     assert_close(model.state_dict(), trained, rtol=0, atol=0)
 
 
+@pytest.mark.parametrize("form", [str, Path])
+def test_a_plain_path_stands_for_the_model_arguments(saved, form):
+    model, weights = ModelLoader(form(saved / "llama"), "meta").create_model()
+    WeightLoader.load(model, weights, "cpu")
+    assert_close(model(TOKENS).logits, pretrained(saved / "llama")(TOKENS).logits)
+
+
 def test_magnitudes_that_may_be_trained_or_stale_are_refused(saved):
     model = adapted(built(saved / "llama"), lora(init_lora_weights=False, use_dora=True))
     with pytest.raises(ValueError, match="would lose the trained values"):

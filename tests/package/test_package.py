@@ -76,6 +76,15 @@ def test_importing_it_needs_torch_alone(installed):
     assert (Path(file).parent / "_C/loading.pyi").exists()
 
 
+def test_the_wheel_needs_only_torch_and_the_compilers_own_libraries(installed):
+    package = installed.site / "torch_assay"
+    files = [*package.rglob("*.so"), package / "bin/assay"]
+    needed = re.findall(r"\(NEEDED\).*\[(.*)\]", installed.run("readelf", "-d", *files).stdout)
+    known = r"lib(assay_|torch|c10|(stdc\+\+|gcc_s|c|m)\.so)|ld-linux"
+    assert needed and not [name for name in needed if not re.match(known, name)]
+    assert (package / "licences/highway/LICENSE").exists()
+
+
 def test_the_command_does_the_main_job_with_its_own_goldens(installed):
     names = ["token_stats", "reduce_mean"]
     installed.run(installed.bin / "assay", "run", *names, "--rounds=1", "--out=report.json")

@@ -7,7 +7,8 @@ set_source_files_properties(${kernels} PROPERTIES LANGUAGE CXX COMPILE_OPTIONS
                                                   "-fno-strict-aliasing;-Wno-unknown-pragmas")
 
 add_library(assay_rehearsal MODULE backend.cpp memory.cpp operators.cpp streams.cpp ${kernels}
-                                   ../cuda/emulator/emulator.cpp ../cuda/emulator/fibre.cpp)
+                                   ../cuda/emulator/emulator.cpp ../cuda/emulator/fibre.cpp
+                                   ../cuda/emulator/matrix.cpp)
 target_include_directories(assay_rehearsal PRIVATE "${PROJECT_SOURCE_DIR}" ../cuda/emulator)
 target_link_libraries(assay_rehearsal PRIVATE assay::core)
 # Hidden, because the library has the real kernels under the same names.

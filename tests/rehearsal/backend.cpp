@@ -180,7 +180,7 @@ extern "C" [[gnu::visibility("default")]] void assay_rehearsal_install() {
   c10::impl::DeviceGuardImplRegistrar(kType, new Guard);
   at::RegisterPrivateUse1HooksInterface(new Hooks);
   emulator::launcher = &launch;
-  register_kernels(kType, cuda::linked_kernels());
+  register_kernels(kType, cuda::Kernels{});
 }
 
 }  // namespace assay::rehearsal

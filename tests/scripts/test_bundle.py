@@ -175,7 +175,8 @@ def test_a_real_bundle_has_every_library_and_header_that_the_sources_name(real, 
         return sorted({match for text in texts for match in re.findall(pattern, text)})
 
     packages = found(r"find_package\((?!Python|assay|CUDAToolkit)(\w+)", "CMakeLists.txt")
-    targets = found(rf"\b(?:{'|'.join(packages)})::[\w-]+", "CMakeLists.txt")
+    pinned = ["benchmark", "hwy", "nlohmann_json", "pugixml"]
+    targets = found(rf"\b(?:{'|'.join(packages + pinned)})::[\w-]+", "CMakeLists.txt")
     folders = "benchmark|boost|CLI|fmt|gmock|gtest|hwy|nlohmann|pugixml"
     includes = found(rf"#include <(?:{folders})[/.](?!foreach_target).*>", "*.h", "*.cpp", "*.cu")
     (tmp_path / "all.cpp").write_text("\n".join(includes))
@@ -183,9 +184,10 @@ def test_a_real_bundle_has_every_library_and_header_that_the_sources_name(real, 
     lines += [f"find_package({package} REQUIRED)" for package in packages]
     lines += ["add_library(every all.cpp)", f"target_link_libraries(every {' '.join(targets)})"]
     (tmp_path / "CMakeLists.txt").write_text("\n".join(lines))
-    options = [f"-DCMAKE_PROJECT_assay_INCLUDE={real}/source/cmake/Bundled.cmake", "-GNinja"]
+    options = [f"-DCMAKE_PROJECT_assay_INCLUDE={real}/source/cmake/Libraries.cmake", "-GNinja"]
     options += [f"-DASSAY_LIBRARIES={real}/libraries", "-DCMAKE_EXPORT_COMPILE_COMMANDS=ON"]
     options += [
+        "-DASSAY_HARNESS=ON",
         "-DCMAKE_CXX_STANDARD=20",
         "-DCMAKE_CXX_EXTENSIONS=OFF",
         "-DCMAKE_BUILD_TYPE=Release",

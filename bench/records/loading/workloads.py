@@ -3,9 +3,11 @@
 import ctypes
 import gc
 import math
+import mmap
 import os
 import warnings
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -130,18 +132,32 @@ class _Traffic:
         return totals | {"checkpoint_bytes": self._checkpoint_bytes}
 
 
-def _reset(job: _RepeatedJob, cold: bool = False, collect: bool = False) -> None:
+def _reset(job: _RepeatedJob, cold: bool = False, new_bytes: int = 0) -> None:
+    """`new_bytes` is given for a load that is large enough for the host's memory to matter."""
     job.model = job.make()
-    if collect:
+    if new_bytes:
         gc.collect()  # FSDP2 keeps the last model in a reference cycle.
     # A real load gets memory that the process has never touched, not the last model's.
     ctypes.CDLL(None).malloc_trim(0)
-    if not cold:
-        return
-    _barrier()  # Pages that another rank still maps would stay.
-    with open(f"{job.path}/{SINGLE}", "rb") as file:
-        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-    _barrier()
+    if cold:
+        _barrier()  # Pages that another rank still maps would stay.
+        with open(f"{job.path}/{SINGLE}", "rb") as file:
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+    if new_bytes and job.device == "cpu":
+        _use_and_free(2 * new_bytes)
+    if cold:
+        _barrier()
+
+
+def _use_and_free(size: int) -> None:
+    """A virtual machine's host takes free memory back within seconds, and is slow to return it.
+
+    Without this, a contender's time would depend on how much the one before it had just freed.
+    """
+    with mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE) as memory:
+        with suppress(OSError):  # A kernel may have no huge pages.
+            memory.madvise(mmap.MADV_HUGEPAGE)
+        torch.frombuffer(memory, dtype=torch.uint8)[::_PAGE].fill_(1)
 
 
 def _barrier() -> None:
@@ -192,6 +208,7 @@ def _llama_workloads(size: str) -> Iterator[Workload]:
         elements = llama.elements
         if sharded and dist.is_initialized():
             elements //= dist.get_world_size()
+        new_bytes = elements * F32.itemsize
         for cache in ("warm", "cold"):
             yield _workload(
                 f"{name}{' under FSDP2' * sharded}, {cache}",
@@ -199,9 +216,10 @@ def _llama_workloads(size: str) -> Iterator[Workload]:
                 worlds=ANY_WORLD if sharded else None,
                 mesh=layouts.FSDP2.mesh if sharded else None,
                 reads=elements * BF16.itemsize,
-                writes=elements * F32.itemsize,
+                writes=new_bytes,
+                new_bytes=new_bytes,
                 uploads=elements * BF16.itemsize,
-                reset=partial(_reset, cold=cache == "cold", collect=size == "full"),
+                reset=partial(_reset, cold=cache == "cold", new_bytes=new_bytes * (size == "full")),
                 peers=_PEERS,
             )
 

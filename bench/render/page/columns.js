@@ -27,14 +27,15 @@ const stateColumn = {
 };
 
 // A column of dots on one scale. `note` is the small print beside a value.
-function plotColumn({ title, figure, scale, format, note, estimated }) {
+function plotColumn({ title, figure, scale, format, note, estimated, text }) {
   const cell = (row) => {
     const shown = figure(row);
     if (!shown) return null;
     const [value, low, high] = shown;
-    const range = low == null ? null : `${format(low)} to ${format(high)}`;
+    const own = [format(value), low == null ? null : `${format(low)} to ${format(high)}`];
+    const [written, range] = text?.(row) ?? own;
     const aside = note?.(row);
-    const label = [format(value), aside && element("small", {}, aside)];
+    const label = [written, aside && element("small", {}, aside)];
     const plot = dotPlot(scale, shown, estimated && low == null);
     return element("div", { title: range }, element("div", { class: "value" }, label), plot);
   };
@@ -54,6 +55,21 @@ function estimateColumn(rows, field, title, format, scaleOf, remark) {
   const figure = (row) => row[field];
   const note = (row) => [halfWidth(row[field]), remark?.(row)].filter(Boolean).join(" ");
   return plotColumn({ title, figure, scale: scaleOf(values), format, note, estimated: true });
+}
+
+// The gate's interval is lopsided, so it is written out, as its findings have it.
+function changeColumn(rows) {
+  const values = rows.filter((row) => row.change).map((row) => row.change[0]);
+  if (values.length === 0) return null;
+  return plotColumn({
+    title: "vs baseline",
+    figure: (row) => row.change,
+    scale: changeScale(values),
+    format: asChange,
+    text: (row) => row.changeText,
+    note: (row) => row.changeText[1],
+    estimated: true,
+  });
 }
 
 const ratioScale = (ratios) => logScale(ratios, 1, 2);

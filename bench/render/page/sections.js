@@ -18,7 +18,7 @@ function addMeasurements(rows) {
   const columns = [
     nameColumn,
     rows.some((row) => row.state) && stateColumn,
-    estimateColumn(rows, "change", "vs baseline", asChange, changeScale),
+    changeColumn(rows),
     pairsColumn(rows),
     timeColumn,
     estimateColumn(rows, "speedup", "Speed-up", asRatio, ratioScale, overAten),
@@ -27,8 +27,9 @@ function addMeasurements(rows) {
     rows.some(errorOf) && errorColumn(errorOf, absoluteError),
   ];
   const legend = about(
-    "Speed-up is over the original. The floor is the time that moving the job's bytes takes. " +
+    "Speed-up is over the original. The floor is the time that the job's bytes or products take. " +
       "A band is the interval over the rounds, and a hollow dot had too few for one. " +
+      "Against the baseline, the interval is the gate's. " +
       "Memory's band is what it needs beyond its outputs.",
   );
   const table = new Table(rows, columns.filter(Boolean), 40);

@@ -2,7 +2,9 @@
 
 import difflib
 import json
-from collections.abc import Iterable, Sequence
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from fnmatch import fnmatchcase
 
 from assay_catalog.record import Case, Record
@@ -56,13 +58,14 @@ def cases(
     shapes: Sequence[str] = (),
     dtypes: Sequence[str] = (),
     inputs: str = "",
-    replay: str = "",
+    replay: Sequence[str] = (),
 ) -> list[tuple[Record, Case]]:
-    """The cases and workloads of these records whose names or keys match, or the one replayed."""
-    saved = Saved.read(replay) if replay else None
-    if saved:
+    """The cases and workloads of these records whose names or keys match, or those replayed."""
+    files = {path: Saved.read(path) for path in replay}
+    for saved in files.values():
         require_selected(saved.utility, chosen)
-        chosen = [record for record in chosen if record.utility == saved.utility]
+    if utilities := {saved.utility for saved in files.values()}:
+        chosen = [record for record in chosen if record.utility in utilities]
     # Utilities that take no shapes keep their workloads. If none takes them, `custom` says why.
     takers = [record for record in chosen if record.custom] or chosen
     customised = {record.utility for record in takers if shapes or dtypes or inputs}
@@ -77,15 +80,8 @@ def cases(
         for record in chosen
         for case in (*record.cases, *workloads(record), *(record.on_model(model) if model else ()))
     ]
-    if saved:
-        key = chosen[0].retired.get(saved.case) or saved.case
-        for record, case in found:
-            if case.key == key and case.worlds is None:
-                return [(record, saved.as_case(record, _part(case, saved, replay)))]
-        raise InputError(
-            f"--replay {replay} is from the case '{saved.case}', which {saved.utility} does not "
-            "have here; give the other options of the run that saved it"
-        )
+    if files:
+        return list(_replayed(files, found))
 
     def picks(pattern: str, case: Case) -> bool:
         return _matches(case.name, pattern) or _matches(case.key, pattern)
@@ -94,6 +90,26 @@ def cases(
         if not any(picks(pattern, case) for _, case in found) and not other_checkout.is_used():
             raise no_match("case", pattern, (case.name for _, case in found))
     return [pair for pair in found if not patterns or any(picks(p, pair[1]) for p in patterns)]
+
+
+def _replayed(
+    files: Mapping[str, Saved], known: Sequence[tuple[Record, Case]]
+) -> Iterator[tuple[Record, Case]]:
+    uses: Counter[tuple[str, str]] = Counter()
+    for path, saved in files.items():
+        for record, case in known:
+            key = record.retired.get(saved.case) or saved.case
+            if (record.utility, case.key, case.worlds) == (saved.utility, key, None):
+                break
+        else:
+            raise InputError(
+                f"--replay {path} is from the case '{saved.case}', which {saved.utility} does not "
+                "have here; give the other options of the run that saved it"
+            )
+        replayed = saved.as_case(record, _part(case, saved, path))
+        uses[record.utility, replayed.key] += 1
+        use = uses[record.utility, replayed.key]
+        yield record, replace(replayed, name=f"{replayed.name} {use}") if use > 1 else replayed
 
 
 def _part(case: Case, saved: Saved, path: str) -> Case:

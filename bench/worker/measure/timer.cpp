@@ -109,10 +109,15 @@ std::optional<double> Timer::floor_seconds() const {
   if (!moves_bytes_) return std::nullopt;
   worker_.begin(task_);
   const bool writes = worker_.ranks.any(spec_.writes > 0);
-  const double in_memory =
+  double floor =
       (spec_.reads + spec_.writes) / (writes ? probe_.copy_bandwidth() : probe_.read_bandwidth());
-  if (worker_.device.is_cpu() || spec_.uploads == 0) return in_memory;
-  return std::max(in_memory, spec_.uploads / probe_.link_bandwidth());
+  const bool is_cpu = worker_.device.is_cpu();
+  if (is_cpu && spec_.new_bytes > 0) floor += spec_.new_bytes / probe_.new_page_bandwidth();
+  if (!is_cpu && spec_.uploads > 0)
+    floor = std::max(floor, spec_.uploads / probe_.link_bandwidth());
+  if (spec_.flops == 0) return floor;
+  return std::max(floor,
+                  spec_.flops / probe_.flops(spec_.source.attr("dtype").cast<at::ScalarType>()));
 }
 
 }  // namespace assay::bench

@@ -2,11 +2,13 @@
 
 #include <ATen/Parallel.h>
 #include <ATen/ops/empty.h>
+#include <ATen/ops/mm.h>
 #include <benchmark/benchmark.h>
 #include <sys/mman.h>
 
 #include <algorithm>
 #include <bit>
+#include <cmath>
 
 #include "bench/report/report.h"
 #include "bench/worker/measure/stream.h"
@@ -150,6 +152,35 @@ double MemoryProbe::link_bandwidth() {
   if (!pinned_.defined()) pinned_ = target.cpu().pin_memory();
   return pinned_.nbytes() / probe_seconds([&] {
            return device_.seconds([&] { target.copy_(pinned_, /*non_blocking=*/true); });
+         });
+}
+
+double MemoryProbe::new_page_bandwidth() {
+  constexpr std::int64_t kPage = 4096, kHugePage = 2 << 20;
+  const std::int64_t pages = 4 * at::get_num_threads(), bytes = pages * kHugePage;
+  // A virtual machine's host may have taken free pages back, and then the first few are far slower.
+  double least = HUGE_VAL;
+  for (int trial = 0; trial < 8; ++trial) {
+    void* mapped = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    if (mapped == MAP_FAILED) throw std::bad_alloc();
+    madvise(mapped, bytes, MADV_HUGEPAGE);
+    const double seconds = device_.seconds([&] {
+      in_parallel(bytes / kPage, 1, [&](std::int64_t begin, std::int64_t end) {
+        for (; begin < end; ++begin) static_cast<volatile char*>(mapped)[begin * kPage] = 1;
+      });
+    });
+    munmap(mapped, bytes);
+    least = std::min(least, seconds);
+  }
+  return bytes / least;
+}
+
+double MemoryProbe::flops(at::ScalarType dtype) {
+  const std::int64_t side = device_.torch().is_cuda() ? 4096 : 1024;
+  const at::Tensor square = source_.new_ones({side, side}, dtype);
+  at::Tensor product = square.mm(square);
+  return 2.0 * side * side * side / probe_seconds([&] {
+           return device_.seconds([&] { at::mm_out(product, square, square); });
          });
 }
 

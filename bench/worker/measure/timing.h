@@ -25,6 +25,10 @@ class MemoryProbe {
   double copy_bandwidth();
   // From pinned host memory to an accelerator.
   double link_bandwidth();
+  // At which the host hands out pages that are touched for the first time.
+  double new_page_bandwidth();
+  // A second, in one large matrix product.
+  double flops(at::ScalarType dtype);
 
  private:
   explicit MemoryProbe(const Device& device);

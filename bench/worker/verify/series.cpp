@@ -7,7 +7,7 @@
 namespace assay::bench {
 namespace {
 
-struct Entry {
+struct Entrant {
   const Contender* contender;
   event::Checked all{
       {contender->row, Status::kSkipped, "the candidate supports none of its inputs"}};
@@ -33,7 +33,7 @@ struct Entry {
 std::vector<event::Checked> check_series(const Worker& worker, const Task& task,
                                          const std::vector<const Contender*>& contenders) {
   const Options& options = worker.job.options;
-  std::vector<Entry> entries;
+  std::vector<Entrant> entries;
   entries.reserve(contenders.size());
   for (const Contender* contender : contenders) entries.push_back({contender});
   // An emulator is that much slower.
@@ -43,17 +43,17 @@ std::vector<event::Checked> check_series(const Worker& worker, const Task& task,
     const event::Part part{text_of(source.attr("about")), text_of(source.attr("choices"))};
     worker.send(part);
     const Verifier verifier(worker, one, nullptr);
-    for (Entry& entry : entries) {
+    for (Entrant& entry : entries) {
       if (!entry.is_open) continue;
       entry.add(verifier.check(*entry.contender).result, part);
       const Check& check = entry.all.check;
       entry.is_open = !worker.ranks.any(check.is_wrong() || check.status == Status::kSkipped);
     }
-    if (std::ranges::none_of(entries, &Entry::is_open)) break;
+    if (std::ranges::none_of(entries, &Entrant::is_open)) break;
   }
 
   std::vector<event::Checked> results;
-  for (Entry& entry : entries) {
+  for (Entrant& entry : entries) {
     // Errors on other inputs could not be compared with these.
     if (task.spec.name.starts_with(kDrawnCase)) {
       entry.all.check.max_error = entry.all.check.bound_used = std::nullopt;

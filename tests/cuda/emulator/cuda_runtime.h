@@ -149,16 +149,18 @@ inline unsigned atomicOr(unsigned* address, unsigned bits) {
 
 template <class T>
 T __ldg(const T* address) {
+  if (auto* meter = assay::emulator::meter) meter->access(address, sizeof(T), false);
   return *address;
 }
 
 template <class T>
 T __ldca(const T* address) {
-  return *address;
+  return __ldg(address);
 }
 
 template <class T>
 void __stwb(T* address, T value) {
+  if (auto* meter = assay::emulator::meter) meter->access(address, sizeof(T), true);
   *address = value;
 }
 

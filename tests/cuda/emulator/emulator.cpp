@@ -102,7 +102,18 @@ ScopedSchedule::ScopedSchedule(Schedule next) : previous_(std::exchange(schedule
 
 ScopedSchedule::~ScopedSchedule() { schedule = previous_; }
 
+Meter::Meter(const void* array, int64_t bytes)
+    : begin_(reinterpret_cast<uintptr_t>(array)), bytes_(bytes) {
+  meter = this;
+}
+
+Meter::~Meter() { meter = nullptr; }
+
 void run_grid(unsigned blocks, unsigned threads, const std::function<void()>& thread) {
+  if (meter != nullptr) {
+    ++meter->launches;
+    meter->most_blocks = std::max(meter->most_blocks, blocks);
+  }
   grid_watcher(true);
   kernel = &thread;
   gridDim = dim3(blocks);

@@ -34,6 +34,34 @@ class ScopedSchedule {
   Schedule previous_;
 };
 
+// Counts, during its lifetime, the launches and the traffic of one array. It sees the accesses that
+// go through __ldg, __ldca and __stwb, as all of a kernel's vectors do.
+class Meter {
+ public:
+  Meter(const void* array, int64_t bytes);
+  Meter(const Meter&) = delete;
+  Meter& operator=(const Meter&) = delete;
+  ~Meter();
+
+  // In multiples of the array.
+  double reads() const { return static_cast<double>(read_) / static_cast<double>(bytes_); }
+  double writes() const { return static_cast<double>(written_) / static_cast<double>(bytes_); }
+
+  void access(const void* address, int64_t bytes, bool is_write) {
+    if (reinterpret_cast<uintptr_t>(address) - begin_ < bytes_)
+      (is_write ? written_ : read_) += bytes;
+  }
+
+  int launches = 0;
+  unsigned most_blocks = 0;
+  int64_t matrix_instructions = 0;
+
+ private:
+  uintptr_t begin_, bytes_;
+  int64_t read_ = 0, written_ = 0;
+};
+inline Meter* meter = nullptr;
+
 // Runs `thread` once for each thread of the grid.
 void run_grid(unsigned blocks, unsigned threads, const std::function<void()>& thread);
 
@@ -52,5 +80,10 @@ void meet_block(int line);
 void meet_warp(unsigned mask, uint64_t value, int line);
 // The value that each lane brought to the warp's last meeting.
 inline std::array<uint64_t, kLanes> exchanged;
+
+// PTX's mma.m16n8k16 on bfloat16, for the whole warp. Like a tensor core, it cuts its float32 sums
+// off and does not round them.
+void multiply_add(std::array<float, 4>& sums, const std::array<uint32_t, 4>& left,
+                  const std::array<uint32_t, 2>& right, int line = __builtin_LINE());
 
 }  // namespace assay::emulator

@@ -167,3 +167,10 @@ def test_ten_thousand_rows_are_all_searched_but_not_all_drawn(browser, render, m
     assert ids(browser)[0] == "u4999/tuned"
     browser.type("#measurements input", "u4321")
     assert sorted(ids(browser)) == ["u4321/original", "u4321/tuned"]
+
+
+def test_a_row_has_the_interval_of_its_finding(browser, render, make):
+    browser.open(render("html", make.timed({"mean": 2}), baseline=make.timed({"mean": 1})))
+    (change,) = cell(browser, "mean/tuned", "vs baseline")
+    (interval,) = cell(browser, "mean/tuned", "vs baseline", within="small")
+    assert f"time {change} ({interval})" in browser.each("#findings .reason")[0]

@@ -1,0 +1,90 @@
+#include "assay/logits/products.h"
+
+#include <ATen/ATen.h>
+
+#include <algorithm>
+
+#include "assay/operator/accelerator.h"
+
+namespace assay::logits {
+namespace {
+
+using at::Tensor;
+
+// A part is a small share of the logits. A CPU wants it in its cache. An accelerator wants few
+// launches, and a row of at most 64 KiB, which one launch summarises.
+int64_t part_width(const Tensor& hidden, int64_t vocabulary) {
+  constexpr int64_t kTile = 256, kShare = 32;
+  const auto holding = [&](int bits) {
+    return (int64_t{1} << bits) / std::max<int64_t>(1, hidden.size(0));
+  };
+  const int64_t most = hidden.is_cpu()
+                           ? std::min(holding(21), vocabulary / kShare)
+                           : std::min(std::clamp(vocabulary / kShare, holding(24), holding(26)),
+                                      (64 << 10) / hidden.element_size());
+  return std::min(vocabulary, std::max(kTile, most / kTile * kTile));
+}
+
+constexpr int64_t kRun = 128;
+
+// sum += left right. A product may add its terms one by one, and after a label's large term the
+// small ones are lost. So it is cut into runs, as many at once as fit in the memory of `left`.
+void add_in_runs(Tensor& sum, const Tensor& left, const Tensor& right, int64_t run) {
+  const int64_t length = left.size(1), most = length / std::max<int64_t>(1, right.size(1));
+  for (int64_t first = 0; first < length;) {
+    const int64_t each = std::min(run, length - first);
+    const int64_t runs = std::clamp<int64_t>(most, 1, (length - first) / each);
+    const Tensor a = left.narrow(1, first, runs * each), b = right.narrow(0, first, runs * each);
+    if (most > 1) {
+      sum += a.unflatten(1, {runs, each}).transpose(0, 1).bmm(b.unflatten(0, {runs, each})).sum(0);
+    } else {
+      sum.addmm_(a, b);
+    }
+    first += runs * each;
+  }
+}
+
+}  // namespace
+
+void for_each_part(const Tensor& hidden, const Tensor& weight, const Tensor& bias,
+                   const std::function<void(const Tensor&, int64_t)>& body) {
+  const int64_t rows = hidden.size(0), vocabulary = weight.size(0);
+  const int64_t step = part_width(hidden, vocabulary);
+  const Tensor buffer = hidden.new_empty({rows * step});
+  for (int64_t first = 0; first < vocabulary; first += step) {
+    const int64_t count = std::min(step, vocabulary - first);
+    Tensor part = buffer.narrow(0, 0, rows * count).view({rows, count});
+    const Tensor columns = weight.narrow(0, first, count).t();
+    if (!bias.defined()) {
+      at::mm_out(part, hidden, columns);
+    } else if (part.is_cpu() && part.element_size() > 2) {
+      // BLAS would add each block of the width to the bias, and round at its size every time.
+      at::mm_out(part, hidden, columns).add_(bias.narrow(0, first, count));
+    } else {
+      at::addmm_out(part, bias.narrow(0, first, count), hidden, columns);
+    }
+    body(part, first);
+  }
+}
+
+// In 16 bits, the result's own rounding outweighs that of the sum.
+void sum_over_rows(Tensor out, const Tensor& grad, const Tensor& hidden) {
+  const bool is_cheap = out.is_cpu() && out.scalar_type() == at::kFloat;
+  const int64_t run = out.element_size() < 4 ? hidden.size(0)
+                      : is_cheap             ? kRun
+                                             : std::max(kRun, hidden.size(1));
+  at::mm_out(out, grad.slice(0, 0, run).t(), hidden.slice(0, 0, run));
+  add_in_runs(out, grad.slice(0, run).t(), hidden.slice(0, run), run);
+}
+
+// A CPU has no product of 16-bit matrices with a float32 result.
+void add_product(Tensor& sum, const Tensor& grad, const Tensor& weight) {
+  const at::ScalarType wide = sum.scalar_type();
+  if (grad.scalar_type() != wide && has_kernels(sum.device().type())) {
+    at::addmm_out(sum, sum, grad, weight, wide);
+  } else {
+    add_in_runs(sum, grad.to(wide), weight.to(wide), std::max(kRun, weight.size(1)));
+  }
+}
+
+}  // namespace assay::logits
