@@ -25,9 +25,10 @@ target_compile_definitions(assay PRIVATE "ASSAY_VERSION=\"${PROJECT_VERSION}\"")
 target_link_libraries(assay PRIVATE assay_harness CLI11::CLI11)
 assay_compile_together(assay cli .)
 
-# It is preloaded into a worker, to replace malloc.
-add_library(assay_heap SHARED worker/heap.cpp)
-target_include_directories(assay_heap PUBLIC "${PROJECT_SOURCE_DIR}")
+# It is preloaded into a worker, to replace malloc and pthread_create.
+add_library(assay_preload SHARED worker/heap.cpp worker/new_threads.cpp)
+target_link_libraries(assay_preload PRIVATE ${CMAKE_DL_LIBS})
+target_include_directories(assay_preload PUBLIC "${PROJECT_SOURCE_DIR}")
 
 # The harness's own hot loops.
 add_library(assay_probes OBJECT worker/measure/stream.cpp worker/verify/generator.cpp)
@@ -39,16 +40,16 @@ target_compile_options(assay_probes PRIVATE -ffp-contract=off)
 # One rank: the environment's own Python loads it, and it runs the catalog's cases. It reaches the
 # library only through Python, so that it can load another build's.
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS worker/*.cpp)
-list(FILTER sources EXCLUDE REGEX "/(assay_worker/.*|heap.cpp|stream.cpp|generator.cpp)$")
+list(FILTER sources EXCLUDE REGEX "/(assay_worker/.*|heap.cpp|new_threads.cpp|stream.cpp|generator.cpp)$")
 add_library(assay_worker MODULE ${sources})
 target_compile_definitions(assay_worker PRIVATE "ASSAY_VERSION=\"${PROJECT_VERSION}\"")
-target_link_libraries(assay_worker PRIVATE torch::python assay_harness assay_heap assay_probes
+target_link_libraries(assay_worker PRIVATE torch::python assay_harness assay_preload assay_probes
                                            benchmark::benchmark)
 set_target_properties(assay_worker PROPERTIES CXX_VISIBILITY_PRESET hidden)
 assay_compile_together(assay_worker worker .)
 
 set_target_properties(
-  assay assay_heap assay_worker PROPERTIES RUNTIME_OUTPUT_DIRECTORY "${ASSAY_PACKAGE}/bin"
+  assay assay_preload assay_worker PROPERTIES RUNTIME_OUTPUT_DIRECTORY "${ASSAY_PACKAGE}/bin"
                                            LIBRARY_OUTPUT_DIRECTORY "${ASSAY_PACKAGE}/bin")
 add_dependencies(assay assay_worker assay_python)
 assay_link_into("${ASSAY_SITE}" assay_catalog worker/assay_worker supervise/assay_builds.py

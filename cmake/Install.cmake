@@ -19,7 +19,7 @@ endforeach()
 
 if(ASSAY_HARNESS)
   set_target_properties(assay_worker PROPERTIES INSTALL_RPATH "$ORIGIN;$ORIGIN/../../torch/lib")
-  install(TARGETS assay assay_heap assay_worker DESTINATION torch_assay/bin)
+  install(TARGETS assay assay_preload assay_worker DESTINATION torch_assay/bin)
   install(DIRECTORY bench/assay_catalog bench/worker/assay_worker reference/assay_reference
                     scripts/assay_nightly
           DESTINATION . PATTERN __pycache__ EXCLUDE)

@@ -24,7 +24,7 @@ std::vector<std::string> worker(const std::vector<std::string>& arguments) {
 
 std::map<std::string, std::string> worker_variables() {
   // A path in LD_PRELOAD could not have a space.
-  std::map<std::string, std::string> variables{{"LD_PRELOAD", "libassay_heap.so"},
+  std::map<std::string, std::string> variables{{"LD_PRELOAD", "libassay_preload.so"},
                                                {"LD_LIBRARY_PATH", package() / "bin"}};
   for (auto& [name, value] : variables) {
     if (const char* own = std::getenv(name.c_str()); own && *own) value += std::string(":") + own;

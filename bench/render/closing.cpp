@@ -51,11 +51,7 @@ std::string speed_text(const Index& index) {
 
 std::string never_checked_text(const Report& report) {
   std::string text;
-  for (const std::string& gap : gaps(report)) text += paragraph("  - ", gap);
-  for (const Skips& skips : skips_by_reason(report)) {
-    text += paragraph("  - ",
-                      fmt::format("{} skipped: {}", fmt::group_digits(skips.count), skips.reason));
-  }
+  for (const std::string& gap : never_checked(report)) text += paragraph("  - ", gap);
   return text.empty() ? text : "\nNever checked:\n" + text;
 }
 

@@ -71,12 +71,13 @@ std::string as_benchmark(const Runs& runs) {
                     {"time_unit", "ns"},
                     {"peak_bytes", m.peak_bytes()}});
   }
-  const Json context{{"date", run.fact("started")},
-                     {"executable", "assay"},
-                     {"caches", Json::array()},
-                     {"library_build_type", "release"},
-                     {"report", run.description()},
-                     {"never_checked", fmt::format("{}", fmt::join(gaps(run.report), " "))}};
+  const Json context{
+      {"date", run.fact("started")},
+      {"executable", "assay"},
+      {"caches", Json::array()},
+      {"library_build_type", "release"},
+      {"report", run.description()},
+      {"never_checked", fmt::format("{}", fmt::join(never_checked(run.report), " "))}};
   return to_text({{"context", context}, {"benchmarks", rows}}, 1) + '\n';
 }
 
@@ -100,7 +101,7 @@ std::string as_csv(const Runs& runs) {
       "bytes,"
       "output_bytes,max_error,never_checked\r\n";
   const std::string never =
-      csv_text(fmt::format("{}", fmt::join(gaps(runs.subject().report), " ")));
+      csv_text(fmt::format("{}", fmt::join(never_checked(runs.subject().report), " ")));
   for (const Figures& figures : figures_of(runs)) {
     const Measurement& m = *figures.measurement;
     const Check* check = figures.check;

@@ -30,12 +30,19 @@ std::vector<std::string> formats() {
 ExitCode render_command(const Request& request) {
   std::vector<std::string> inputs = request.reports;
   inputs.insert(inputs.end(), {request.baseline, request.policy});
+  const bool is_data =
+      request.format == "benchmark" || request.format == "bencher" || request.format == "csv";
+  if (is_data && request.reports.size() > 1) {
+    throw InputError(fmt::format("--format {} takes one report, but got {}", request.format,
+                                 request.reports.size()));
+  }
   require_writable(request.out, inputs);
   const Runs runs = read_runs(request);
   write_atomically(request.out, writers().at(request.format)(runs));
-  if (request.format != "bencher") return kPassed;
-  // That format has no place for it.
-  for (const std::string& gap : gaps(runs.subject().report)) {
+  const bool is_empty_table = request.format == "csv" && runs.subject().report.measurements.empty();
+  if (request.format != "bencher" && !is_empty_table) return kPassed;
+  // The file has no place for it.
+  for (const std::string& gap : never_checked(runs.subject().report)) {
     fmt::print(stderr, "Never checked: {}\n", gap);
   }
   return kPassed;

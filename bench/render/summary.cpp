@@ -140,6 +140,15 @@ std::vector<Skips> skips_by_reason(const Report& report) {
   return groups;
 }
 
+std::vector<std::string> never_checked(const Report& report) {
+  std::vector<std::string> sentences = gaps(report);
+  for (const Skips& skips : skips_by_reason(report)) {
+    sentences.push_back(fmt::format("{} skipped: {}.", fmt::group_digits(skips.count),
+                                    one_line(skips.reason, 400)));
+  }
+  return sentences;
+}
+
 std::vector<std::string> unchecked_utilities(const Report& report) {
   std::map<std::string, bool> checked;
   for (const Check& check : report.checks) checked[check.row.utility] |= counts_as_coverage(check);

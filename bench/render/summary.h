@@ -24,6 +24,9 @@ std::string standing_of(const gate::Finding& finding);
 // What the run as a whole did not cover, such as a GPU.
 std::vector<std::string> gaps(const Report& report);
 
+// Those, and a sentence for each reason of a skip. These do hold text from the report.
+std::vector<std::string> never_checked(const Report& report);
+
 // The checks that were skipped for one reason.
 struct Skips {
   std::string reason;

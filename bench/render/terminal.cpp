@@ -153,17 +153,17 @@ std::string times_table(const Index& index, bool verbose) {
 std::string ranked_table(const std::vector<const Measurement*>& field, const Index& index) {
   const std::vector<Standing> order = ranking(field, index);
   const Measurement* tuned = index.beside(*field.front(), "tuned");
+  const std::string usual = index.beside(*field.front(), "original") ? "original" : "aten";
   std::vector<Cells> lines{
       {"  rank", "contender", "time", "of tuned", "95% interval", "speed-up", "of floor", "memory"},
       {"", "(better is)", "lower", "lower", "", "higher", "lower", "lower"}};
   for (const auto& [m, place, tie] : order) {
-    Cells line = cells_of(figures_of(*m, index), "");
+    Cells line = cells_of(figures_of(*m, index), usual);
     const Interval of_tuned = tuned ? time_over(*m, *tuned, index).interval() : Interval();
     const bool has_interval = tuned && m != tuned && place > 0;
-    line.insert(
-        line.begin() + 1,
-        {tuned ? times_text(of_tuned.estimate) : "",
-         has_interval ? times_text(of_tuned.low) + " to " + times_text(of_tuned.high) : ""});
+    line.insert(line.begin() + 1,
+                {tuned ? times_text(of_tuned.estimate) : "",
+                 has_interval ? fmt::format("{:.3g}-{:.3g}", of_tuned.low, of_tuned.high) : ""});
     const std::string rank = m->near_miss ? kNearMiss
                              : place == 0 ? "-"
                                           : fmt::format("{}{}", place, tie ? " tie" : "");
@@ -172,7 +172,10 @@ std::string ranked_table(const std::vector<const Measurement*>& field, const Ind
   }
   const Row& row = field.front()->row;
   return fmt::format(
-      "\n{}{}{}", paragraph("", row.utility + ": " + workload_title(row)), columns(lines, 2),
+      "\n{}{}{}",
+      paragraph("",
+                fmt::format("{}: {}; speed-up over {}", row.utility, workload_title(row), usual)),
+      columns(lines, 2),
       order.front().place == 0 ? fmt::format("  Ranks need {} rounds or more.\n", kFewestRounds)
                                : "");
 }

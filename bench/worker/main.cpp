@@ -117,7 +117,7 @@ void require_own_malloc() {
   void* volatile block = std::malloc(1 << 20);
   std::free(block);
   if (large_heap_allocations() == before)
-    throw std::runtime_error("libassay_heap.so is not preloaded");
+    throw std::runtime_error("libassay_preload.so is not preloaded");
 }
 
 // With --grouped it is a rank that has peers to meet, and with --fork-server it forks other

@@ -107,6 +107,10 @@ class VectorReader {
   }
 
   __device__ Vector<T> gather(int64_t first) const {
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 1000
+    // Or nvcc keeps every element's address in registers throughout the caller's loop.
+    asm volatile("" : "+l"(first));
+#endif
     return build([&](int i) {
       const int64_t index = first + i;
       return index >= 0 && index < length_ ? data_[index * step_] : fill_;

@@ -3,7 +3,6 @@
 #include <ATen/ATen.h>
 
 #include <array>
-#include <functional>
 #include <limits>
 #include <map>
 #include <set>
@@ -122,54 +121,105 @@ std::optional<double> neutral_value(const std::string& container) {
   return zeros.contains(container) ? std::optional(0.0) : std::nullopt;
 }
 
-// Whether an initialiser, and training after it, could have given these values. Memory that was
-// never written is all zeros, or holds pointers and small integers, which are subnormal as floats.
-bool could_be_initialised(const ModelState& state, const Weight& weight) {
+// Whether an initialiser, and training after it, could have given a tensor its first values. Memory
+// that was never written is all one value, or holds pointers and small integers, which are
+// subnormal as floats.
+bool could_be_initialised(const Weight& weight, std::optional<double> neutral) {
   constexpr double kLargest = 1e6;
-  const at::Tensor values = local_tensor(weight.tensor).to(at::kFloat), sizes = values.abs();
+  const at::Tensor values = local_tensor(weight.tensor).flatten().slice(0, 0, 4096).to(at::kFloat);
+  const at::Tensor sizes = values.abs();
   const auto count = [](const at::Tensor& flags) { return flags.sum().item<int64_t>(); };
   if (count(sizes < kLargest) < values.numel()) return false;
-  const std::optional<double> neutral = neutral_value(part_of(state, weight, 0));
-  if (neutral == 0.0 || count(values != neutral.value_or(NAN)) == 0) return true;
+  if (neutral == 0.0) return true;
   const int64_t zeros = count(sizes == 0);
-  return count(sizes < std::numeric_limits<float>::min()) == zeros && 2 * zeros < values.numel() &&
-         (neutral || values.numel() == 1 || count(values != values.flatten()[0]) > 0);
+  if (count(sizes < std::numeric_limits<float>::min()) > zeros) return false;
+  if (weight.shape.size() < 2 || values.numel() == 1) return true;
+  return 8 * (values.numel() - zeros) > values.numel() &&
+         (neutral || count(values != values[0]) > 0);
 }
+
+bool has_floats(const Weight& weight) {
+  if (!weight.is_parameter || !weight.had_values) return false;
+  const at::Tensor values = local_tensor(weight.tensor);
+  return values.is_floating_point() && values.numel() > 0;
+}
+
+// A working model has few odd tensors. After `to_empty` most are, even in memory that held a model.
+bool has_unwritten_base(const ModelState& state) {
+  int64_t all = 0, odd = 0;
+  for (const Weight* weight : state.weights()) {
+    if (state.is_adapter(*weight) || !has_floats(*weight)) continue;
+    ++all;
+    odd += !could_be_initialised(*weight, std::nullopt);
+  }
+  return 3 * odd > all;
+}
+
+bool has_writes(const Weight& weight) {
+  const auto tensor = weight.tensor.cast<at::Tensor>();
+  return !tensor.is_inference() && (tensor._version() > 0 || tensor.grad().defined());
+}
+
+enum class Written : uint8_t { kNo, kPerhaps, kYes };
 
 // Tells an adapter's own values from those that `to_empty` leaves. Torch counts the writes to a
 // tensor, but a copy or a shard of it starts at none again, so then its values must tell. One layer
-// may look right by chance, so all the layers of the adapter are asked.
-class Written {
+// may look right by chance, or odd by design, so all the layers of the adapter are asked, and the
+// base model too.
+class WriteCheck {
  public:
-  explicit Written(const ModelState& state) : state_(state) {}
+  explicit WriteCheck(const ModelState& state) : state_(state) {}
 
-  bool operator()(const Weight* weight) {
-    if (!weight->had_values) return false;
-    const auto tensor = weight->tensor.cast<at::Tensor>();
-    if (!tensor.is_inference() && (tensor._version() > 0 || tensor.grad().defined())) return true;
-    const auto [entry, is_new] = by_name_.try_emplace(adapter_name(state_, *weight));
-    if (is_new) entry->second = has_own_values(entry->first);
+  Written of(const Weight& weight) {
+    if (!weight.had_values) return Written::kNo;
+    if (has_writes(weight)) return Written::kYes;
+    const auto [entry, is_new] = by_name_.try_emplace(adapter_name(state_, weight));
+    if (is_new) entry->second = by_values(entry->first);
     return entry->second;
   }
 
  private:
-  bool has_own_values(const std::string& name) const {
-    bool has_evidence = false;
+  Written by_values(const std::string& name) const {
+    int64_t for_it = 0, against = 0;
     for (const Weight* weight : state_.weights()) {
-      if (!weight->is_parameter || !weight->had_values || !state_.is_adapter(*weight) ||
-          adapter_name(state_, *weight) != name || is_magnitude(state_, *weight) ||
-          local_tensor(weight->tensor).numel() == 0) {
+      if (!state_.is_adapter(*weight) || !has_floats(*weight) ||
+          adapter_name(state_, *weight) != name || is_magnitude(state_, *weight)) {
         continue;
       }
-      if (!could_be_initialised(state_, *weight)) return false;
-      has_evidence |= neutral_value(part_of(state_, *weight, 0)) != 0.0;
+      const std::optional<double> neutral = neutral_value(part_of(state_, *weight, 0));
+      if (!could_be_initialised(*weight, neutral)) {
+        ++against;
+      } else if (neutral != 0.0) {
+        ++for_it;
+      }
     }
-    return has_evidence;
+    if (for_it == 0 || for_it < against || has_unwritten_base(state_)) return Written::kNo;
+    return against == 0 ? Written::kYes : Written::kPerhaps;
   }
 
   const ModelState& state_;
-  std::map<std::string, bool> by_name_;
+  std::map<std::string, Written> by_name_;
 };
+
+// One of `modules_to_save` starts as its original, and has been trained if it no longer is that.
+bool is_trained_copy(const ModelState& state, const Weight& copy, WriteCheck& writes) {
+  if (!copy.is_parameter || !copy.had_values) return false;
+  const Weight& original = *state.original_of(copy);
+  if (!original.had_values) return true;
+  const auto was_written = [&](const Weight* weight) {
+    return state.is_adapter(*weight) && writes.of(*weight) != Written::kNo;
+  };
+  if (!has_writes(copy) && std::ranges::none_of(state.weights(), was_written)) return false;
+  const at::Tensor own = local_tensor(copy.tensor), other = local_tensor(original.tensor);
+  return own.sizes() == other.sizes() && (own != other.to(own.device())).any().item<bool>();
+}
+
+[[noreturn]] void refuse_to_lose(const Weight& weight) {
+  raise(PyExc_ValueError,
+        c10::str("WeightLoader: would lose the trained values of '", weight.name(),
+                 "', which the checkpoint lacks; load the base model first, then the adapter, or "
+                 "leave a new adapter on the meta device"));
+}
 
 // Whether it has no neutral part, so that its values cannot show if it was trained.
 bool starts_random(const Recipe& recipe) {
@@ -210,7 +260,10 @@ std::map<Adapter, std::vector<Weight*>> by_adapter(const ModelState& state,
   }
   if (adapters.empty()) return adapters;
   const std::vector<bool> on_meta = layers_on_meta(state);
-  Written was_written(state);
+  WriteCheck writes(state);
+  const auto was_written = [&](const Weight* weight) {
+    return writes.of(*weight) == Written::kYes;
+  };
   std::erase_if(adapters, [&](const auto& entry) {
     const auto was_given = [](const Weight* weight) {
       return weight->is_parameter && weight->had_values;
@@ -221,7 +274,7 @@ std::map<Adapter, std::vector<Weight*>> by_adapter(const ModelState& state,
     // may be those of the weights that are being replaced.
     const auto is_derived = [&](const Weight* weight) { return is_magnitude(state, *weight); };
     return std::ranges::none_of(entry.second, is_derived) &&
-           std::ranges::any_of(entry.second, std::ref(was_written)) &&
+           std::ranges::any_of(entry.second, was_written) &&
            starts_random(recipe_of(state, entry.first));
   });
   return adapters;
@@ -262,18 +315,18 @@ void check_adapters(const ModelState& state, const std::vector<Weight*>& wanted)
   for (const auto& entry : by_adapter(state, wanted)) recipe_of(state, entry.first);
 }
 
-void check_none_is_trained(const ModelState& state, const std::vector<Weight*>& wanted) {
-  Written was_written(state);
+void check_none_is_trained(const ModelState& state, const std::vector<Weight*>& wanted,
+                           const std::vector<Weight*>& copies) {
+  WriteCheck writes(state);
   for (const auto& [adapter, weights] : by_adapter(state, wanted)) {
     const Recipe recipe = recipe_of(state, adapter);
     for (const Weight* weight : weights) {
-      if (!was_written(weight) || !is_trained(state, recipe, *weight)) continue;
-      raise(
-          PyExc_ValueError,
-          c10::str("WeightLoader: would lose the trained values of '", weight->name(),
-                   "', which the checkpoint lacks; load the base model first, then the adapter, or "
-                   "leave a new adapter on the meta device"));
+      if (writes.of(*weight) != Written::kNo && is_trained(state, recipe, *weight))
+        refuse_to_lose(*weight);
     }
+  }
+  for (const Weight* copy : copies) {
+    if (is_trained_copy(state, *copy, writes)) refuse_to_lose(*copy);
   }
 }
 

@@ -15,8 +15,10 @@ std::string adapter_name(const ModelState& state, const Weight& weight);
 // Raises ValueError if an adapter is merged, or needs an initialisation that cannot be repeated.
 void check_adapters(const ModelState& state, const std::vector<Weight*>& wanted);
 
-// Raises ValueError if an adapter that would start afresh has been trained.
-void check_none_is_trained(const ModelState& state, const std::vector<Weight*>& wanted);
+// Raises ValueError if an adapter that would start afresh has been trained, or one of the
+// `modules_to_save` that would get its original's values.
+void check_none_is_trained(const ModelState& state, const std::vector<Weight*>& wanted,
+                           const std::vector<Weight*>& copies);
 
 // The adapters' weights that are to be initialised.
 std::vector<Weight*> fresh_adapters(const ModelState& state, const std::vector<Weight*>& wanted);

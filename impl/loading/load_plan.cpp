@@ -260,6 +260,10 @@ class Planner {
         std::exchange(weight.twin, nullptr)->twin = nullptr;
       }
     }
+    if (state_.original_of(weight) != nullptr && !matched_.contains(&weight) &&
+        !matched_.contains(weight.twin)) {
+      plan_.copies.push_back(&weight);
+    }
     const Sources* sources = sources_of(&weight);
     if (sources == nullptr) {
       // transformers computes its buffers again, whatever the constructor or a cast left in them.

@@ -21,6 +21,7 @@ struct LoadPlan {
   std::deque<CheckpointTensor> converted;
   std::vector<std::pair<py::object, std::string>> extra_states;  // A module, and its key.
   std::vector<Weight*> to_initialize;
+  std::vector<Weight*> copies;                   // Of `modules_to_save`, with no keys of their own.
   std::vector<std::string> missing, unexpected;  // As they would be reported by this rank alone.
   // For comparing with other ranks: the keys that are read, and whether each weight is stored.
   std::set<std::string> used_keys, found;

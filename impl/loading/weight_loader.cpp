@@ -222,7 +222,7 @@ void load_pretrained(const py::object& model, const py::object& weights_path,
     plan = plan_load(state, checkpoint);
     dtypes.assign();  // For the weights that the plan has untied.
     check_adapters(state, plan.to_initialize);
-    check_none_is_trained(state, plan.to_initialize);
+    check_none_is_trained(state, plan.to_initialize, plan.copies);
     check_derived_buffers(model, plan.to_initialize, false);
     state.check_wrappers(target);
     generation_config = read_generation_config(state, weights_path, checkpoint.folder);

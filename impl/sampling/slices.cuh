@@ -103,7 +103,7 @@ __global__ void __launch_bounds__(kThreads, 4) count_slices(const Slices<T> slic
 }
 
 template <typename T>
-__global__ void __launch_bounds__(kDeciders) choose_bins(const Slices<T> slices) {
+__global__ void __launch_bounds__(kDeciders, 1) choose_bins(const Slices<T> slices) {
   for (int64_t row = blockIdx.x; row < slices.rows(); row += gridDim.x) {
     const Search search = choose_bin<kDeciders>(begin_search<T>(slices.args.probabilities.length),
                                                 slices.args.goal, slices.bins(row));

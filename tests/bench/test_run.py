@@ -25,7 +25,7 @@ def test_a_run_without_the_originals_uses_the_goldens_and_says_so(assay):
 def test_the_table_fits_a_terminal_and_ends_with_what_a_newcomer_needs(assay):
     options = ["run", "stats", "grads", "--case=64x2048", "--case=*M parameters", "--rounds=1"]
     brief, verbose = assay(*options, "--device=cpu"), assay(*options, "--device=cpu", "--verbose")
-    assert max(map(len, (brief.out + verbose.out).splitlines())) <= 100
+    assert max(map(len, (brief.out + verbose.out + assay("list").out).splitlines())) <= 100
     assert re.search(r"^stats +\d+ +0 ", brief.out, re.M)
     assert re.search(r"^whiten\n  64x2048, float32 +\S+ [mu]s +[\d.]+x +[\d.]+x", brief.out, re.M)
     assert re.search(r"^    aten +\S+ [mu]s", verbose.out, re.M)

@@ -320,6 +320,32 @@ def test_an_adapter_that_starts_at_random_keeps_its_training(saved, config, move
     assert_close(model.state_dict(), trained, rtol=0, atol=0)
 
 
+@pytest.mark.parametrize("moved", MOVES)
+def test_a_trained_head_beside_an_adapter_that_is_kept_is_not_overwritten(saved, moved):
+    config = lora(init_lora_weights=False, modules_to_save=["lm_head"])
+    model = adapted(pretrained(saved / "llama"), config)
+    for _ in range(2):
+        WeightLoader.load(model := moved(model), saved / "llama", "cpu")
+    model(TOKENS, labels=TOKENS).loss.backward()
+    torch.optim.Adam(model.parameters()).step()
+    model.zero_grad()
+    with pytest.raises(ValueError, match=r"would lose the trained values of '.*modules_to_save"):
+        WeightLoader.load(moved(model), saved / "llama", "cpu")
+
+
+@pytest.mark.parametrize("odd", [0, 1e-40, float("nan")])
+@pytest.mark.parametrize("starts_at_zero", [False, True])
+def test_one_odd_tensor_does_not_make_a_copy_look_untrained(saved, odd, starts_at_zero):
+    config = peft.LoraConfig(r=2, target_modules="all-linear", init_lora_weights=starts_at_zero)
+    model = adapted(pretrained(saved / "llama"), config)
+    model(TOKENS, labels=TOKENS).loss.backward()
+    torch.optim.Adam(model.parameters()).step()
+    model.zero_grad()
+    next(p for name, p in model.named_parameters() if "lora_A" in name).data.fill_(odd)
+    with pytest.raises(ValueError, match="would lose the trained values"):
+        WeightLoader.load(copy.deepcopy(model), saved / "llama", "cpu")
+
+
 @pytest.mark.parametrize("form", [str, Path])
 def test_a_plain_path_stands_for_the_model_arguments(saved, form):
     model, weights = ModelLoader(form(saved / "llama"), "meta").create_model()

@@ -105,9 +105,22 @@ Tensor histc_of_any_dtype(const Tensor& self, int64_t bins, const at::Scalar& mi
   return self.cpu().to(at::kDouble).histc(bins, min, max).to(self.options());
 }
 
+// What would be one kernel on a GPU counts as one, whatever copies stand in for it here.
+class OneLaunch {
+ public:
+  OneLaunch() = default;
+  OneLaunch(const OneLaunch&) = delete;
+  OneLaunch& operator=(const OneLaunch&) = delete;
+  ~OneLaunch() { counts().launches = before_ + 1; }
+
+ private:
+  int64_t before_ = counts().launches;
+};
+
 Tensor& widening_addmm(const Tensor& self, const Tensor& left, const Tensor& right,
                        at::ScalarType wide, const at::Scalar& beta, const at::Scalar& alpha,
                        Tensor& out) {
+  const OneLaunch counted;
   return out.copy_(self.to(wide).addmm(left.to(wide), right.to(wide), beta, alpha));
 }
 
@@ -159,6 +172,7 @@ void draw_from_the_devices_state(const c10::FunctionSchema& schema, torch::jit::
 
 template <c10::DispatchKey kTo = c10::DispatchKey::CPU>
 void fall_back(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
+  const OneLaunch counted;
   refuse_cpu_tensors(op.schema(), *stack);
   draw_from_the_devices_state(op.schema(), *stack);
   try {

@@ -88,7 +88,9 @@ def cases(
 
     for pattern in patterns:
         if not any(picks(pattern, case) for _, case in found) and not other_checkout.is_used():
-            raise no_match("case", pattern, (case.name for _, case in found))
+            raise no_match(
+                "case", pattern, (case.name for _, case in found), "see `assay list --json`"
+            )
     return [pair for pair in found if not patterns or any(picks(p, pair[1]) for p in patterns)]
 
 

@@ -1,26 +1,23 @@
 #include "bench/worker/measure/affinity.h"
 
 #include <ATen/Parallel.h>
-#include <dlfcn.h>
 #include <fmt/format.h>
-#include <pthread.h>
 #include <sched.h>
 
 #include <algorithm>
-#include <atomic>
 #include <fstream>
 #include <span>
 #include <string>
 #include <utility>
 #include <vector>
 
+#include "bench/worker/new_threads.h"
 #include "bench/worker/threads.h"
 
 namespace assay::bench {
 namespace {
 
 cpu_set_t all_cores;
-std::atomic<bool> are_apart = false;
 bool shares_with_ranks = false;  // Then the first threads of all ranks would meet on one core.
 
 // Hyperthreads of one core are often numbered far apart.
@@ -77,11 +74,11 @@ ThreadsApart::ThreadsApart() {
   in_parallel(threads, 1, [&](std::int64_t thread, std::int64_t) {
     sched_setaffinity(0, sizeof all_cores, &shares[thread]);
   });
-  are_apart = true;
+  start_new_threads_on(&all_cores);
 }
 
 ThreadsApart::~ThreadsApart() {
-  are_apart = false;
+  start_new_threads_on(nullptr);
   sched_setaffinity(0, sizeof all_cores, &all_cores);
 }
 
@@ -90,20 +87,3 @@ void yield_cores() {
 }
 
 }  // namespace assay::bench
-
-// A new thread would inherit the share of the one that starts it.
-extern "C" [[gnu::visibility("default")]] int pthread_create(pthread_t* thread,
-                                                             const pthread_attr_t* attributes,
-                                                             void* (*body)(void*),
-                                                             void* argument) noexcept {
-  using namespace assay::bench;
-  static const auto create =
-      reinterpret_cast<decltype(&pthread_create)>(dlsym(RTLD_NEXT, "pthread_create"));
-  if (!are_apart) return create(thread, attributes, body, argument);
-  cpu_set_t own{};
-  sched_getaffinity(0, sizeof own, &own);
-  sched_setaffinity(0, sizeof all_cores, &all_cores);
-  const int error = create(thread, attributes, body, argument);
-  sched_setaffinity(0, sizeof own, &own);
-  return error;
-}

@@ -64,3 +64,15 @@ def test_a_narrowed_run_says_so_everywhere(assay, render, gate, save, make, tmp_
     judged = gate(narrowed)
     assert f"Never checked: The run was {words}" in judged.out
     assert words in judged.verdict["narrowing"][0]
+
+
+def test_a_table_with_no_rows_still_says_what_was_skipped(assay, save, make, tmp_path):
+    report = make.report([make.check(), make.check("top_p", status="skipped", reason="no GPU")])
+    run = assay("render", save(report), "--format=csv", "--out", tmp_path / "out")
+    assert "Nothing was timed" in run.err and "1 skipped: no GPU" in run.err
+
+
+@pytest.mark.parametrize("form", ["benchmark", "bencher", "csv"])
+def test_a_second_report_is_refused_and_not_dropped(assay, save, report, tmp_path, form):
+    run = assay("render", save(report), save(report), "--format", form, "--out", tmp_path / "out")
+    assert (run.code, "takes one report" in run.err) == (2, True)
