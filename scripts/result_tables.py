@@ -1,11 +1,11 @@
-"""Prints a Markdown table of docs/results.md from reports."""
+"""Prints a Markdown table of docs/results.md or of the README from reports."""
 
 import argparse
 import json
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from statistics import fmean, median
+from statistics import fmean
 from typing import Any
 
 Row = dict[str, Any]
@@ -17,13 +17,11 @@ class Report:
         report = json.loads(path.read_text(encoding="utf-8-sig"))
         self.checks: dict[str, Row] = {row["id"]: row for row in report["checks"]}
         self.measurements: dict[str, Row] = {row["id"]: row for row in report["measurements"]}
-        # As `assay run` showed them. A report with no method has each round's median call.
-        self.average = fmean if "method" in report.get("environment", {}) else median
 
     def seconds(self, row: Row, contender: str) -> float | None:
         """The time of `contender` on the workload of `row`, if it was timed."""
         found = self.measurements.get(row["id"].removesuffix(row["contender"]) + contender)
-        return self.average(found["seconds"]) if found else None
+        return fmean(found["seconds"]) if found else None
 
     def over_tuned(self, row: Row, contender: str) -> float | None:
         theirs, ours = self.seconds(row, contender), self.seconds(row, "tuned")
@@ -35,26 +33,64 @@ def workload(row: Row) -> str:
     return ", ".join(filter(None, (row["case"], row["dtype"], ranks)))
 
 
+def is_peer(row: Row) -> bool:
+    return row["contender"] == "compiled" or row["contender"].startswith("peer:")
+
+
 def times(ratio: float | None) -> str:
     return "" if ratio is None else f"{ratio:.{2 if ratio < 10 else 1}f}x"
 
 
+def fastest_peer(report: Report, row: Row) -> list[str]:
+    """The fastest that was right, and its time over assay's."""
+    ratios = [
+        (ratio, check["contender"].removeprefix("peer:"))
+        for check in report.checks.values()
+        if is_peer(check)
+        and check["status"] in ("pass", "diverges")
+        and check["id"].removesuffix(check["contender"]) == row["id"].removesuffix("tuned")
+        and (ratio := report.over_tuned(row, check["contender"]))
+    ]
+    if not ratios:
+        return ["", ""]
+    ratio, name = min(ratios)
+    return [name, f"**{times(ratio)}**" if ratio < 1 else times(ratio)]
+
+
 def speed(reports: list[Report]) -> Iterator[list[str]]:
-    yield ["utility", "workload", "ms", "speed-up", "of floor", "MiB", "error"]
+    yield [
+        "workload",
+        "ms",
+        "speed-up",
+        "of floor",
+        "MiB",
+        "error",
+        "fastest right peer",
+        "its time",
+    ]
     for report in reports:
         for row in report.measurements.values():
             if row["contender"] != "tuned":
                 continue
-            seconds, error = report.average(row["seconds"]), report.checks[row["id"]]["max_error"]
+            seconds, error = fmean(row["seconds"]), report.checks[row["id"]]["max_error"]
             yield [
-                f"`{row['utility']}`",
-                workload(row),
+                f"`{row['utility']}` {workload(row)}",
                 f"{seconds * 1e3:,.{2 if seconds < 0.1 else 0}f}",
                 times(report.over_tuned(row, "original")),
                 times(seconds / row["floor_seconds"] if row["floor_seconds"] else None),
                 f"{max(row['peak_bytes'] - row['output_bytes'], 0) / MIB:.2f}",
                 "" if error is None else f"{error:.1g}",
+                *fastest_peer(report, row),
             ]
+
+
+def headline(reports: list[Report]) -> Iterator[list[str]]:
+    """Each utility's first row."""
+    first: dict[str, list[str]] = {}
+    for row in speed(reports):
+        first.setdefault(row[0].split()[0], row)
+    for row in first.values():
+        yield [row[0], *row[2:4], *row[6:]]
 
 
 def standing(entries: list[tuple[Report, Row]]) -> list[str]:
@@ -81,7 +117,7 @@ def peers(reports: list[Report]) -> Iterator[list[str]]:
     entries = defaultdict(list)
     for report in reports:
         for check in report.checks.values():
-            if check["contender"] == "compiled" or check["contender"].startswith("peer:"):
+            if is_peer(check):
                 entries[check["utility"], check["contender"]].append((report, check))
     for (utility, contender), found in sorted(entries.items()):
         yield [f"`{utility}`", contender.removeprefix("peer:"), *standing(found)]
@@ -94,7 +130,7 @@ def markdown(rows: Iterable[list[str]]) -> str:
     return "\n".join([head, "|---" * (head.count("|") - 1) + "|", *body])
 
 
-TABLES = {"speed": speed, "peers": peers}
+TABLES = {"headline": headline, "speed": speed, "peers": peers}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)

@@ -20,15 +20,15 @@ std::vector<Figures> right_figures(const Runs& runs) {
   return rows;
 }
 
-bool has_bounds(const Figure& figure) {
-  return figure.spread && std::isfinite(figure.spread->high);
+std::optional<Interval> bounds_of(const Figure& figure) {
+  return figure.spread && std::isfinite(figure.spread->high) ? figure.spread : std::nullopt;
 }
 
 Json metric(const Figure& figure, double unit = 1) {
   Json out{{"value", figure.value * unit}};
-  if (has_bounds(figure)) {
-    out["lower_value"] = figure.spread->low * unit;
-    out["upper_value"] = figure.spread->high * unit;
+  if (const auto bounds = bounds_of(figure)) {
+    out["lower_value"] = bounds->low * unit;
+    out["upper_value"] = bounds->high * unit;
   }
   return out;
 }
@@ -45,9 +45,9 @@ std::string csv_text(const std::string& text) {
 // Three cells: the value, and its interval.
 std::string csv_figure(const std::optional<Figure>& figure) {
   if (!figure) return ",,";
-  if (!has_bounds(*figure)) return fmt::format("{:.6g},,", figure->value);
-  return fmt::format("{:.6g},{:.6g},{:.6g}", figure->value, figure->spread->low,
-                     figure->spread->high);
+  const auto bounds = bounds_of(*figure);
+  if (!bounds) return fmt::format("{:.6g},,", figure->value);
+  return fmt::format("{:.6g},{:.6g},{:.6g}", figure->value, bounds->low, bounds->high);
 }
 
 }  // namespace

@@ -84,8 +84,8 @@ Json measurements_data(const Runs& runs) {
     if (figures.verdict && runs.baseline) {
       out["state"] = gate::name_of(figures.verdict->change);
       out["change"] = figure(figures.verdict->time);
-      if (figures.verdict->time) {  // To the digit as a finding has them.
-        const auto [low, estimate, high] = figures.verdict->time->ratio;
+      if (const auto change = figures.verdict->time) {  // To the digit as a finding has them.
+        const auto [low, estimate, high] = change->ratio;
         out["changeText"] = {percent_change(estimate),
                              percent_change(low) + " to " + percent_change(high)};
       }
