@@ -267,6 +267,7 @@ def _workloads(size: str, device: str) -> list[Workload]:
         return found
     wide = _both((512, 1024), 32_000, F32) if device == "cpu" else both
     frozen = _frozen(wide, writes=0, flops=wide.flops // 3 * 2)
+    found += [wide] if device == "cpu" else []
     return [*found, frozen, _forward(both, False), _forward(both, True)]
 
 

@@ -453,7 +453,10 @@ def _workloads(subject: _Subject, size: str, device: str) -> list[Workload]:
             at(rows, BF16, make, ", soft cap", softcap=30.0)
             for make in (subject.forward, subject.backward)
         ]
-        found.append(_half_masked(found[0]))
+        short = subject.forward(
+            "512x32000, as float32", BF16, _tempered((512, 32_000), BF16), dtype=F32
+        )
+        found += [_half_masked(found[0]), _timed(short, 512 * 32_000)]
     return found
 
 

@@ -673,6 +673,21 @@ def _timed(
     )
 
 
+def _subtracting(whole: Workload) -> Workload:
+    def inexact(drive: Function, patches: Function, model: Any) -> Any:
+        merge = partial(patches().merge, exact=False)
+        return drive(lambda: Patches(merge, patches().unmerge), model)
+
+    return replace(
+        whole,
+        name=f"{whole.name}, exact=False",
+        drive=partial(inexact, whole.drive),
+        timed=partial(inexact, _cycle),
+        additions=["exact"],
+        peers={},
+    )
+
+
 def _sharded(whole: Workload) -> Workload:
     """The plain model stays beside its sharded copy, for the exact version."""
 
@@ -700,7 +715,7 @@ def _sharded(whole: Workload) -> Workload:
 def _workloads(size: str, device: str, dtype: torch.dtype = BF16) -> list[Workload]:
     name = "7M" if size == "small" else "1B" if device == "cuda" else "135M"
     whole = _timed(f"{name} parameters", _SIZES[name], _RANK, dtype, 101)
-    return [whole, _sharded(whole)]
+    return [whole, _sharded(whole), *([_subtracting(whole)] if size == "full" else [])]
 
 
 def _shaped(shape: Shape, dtype: torch.dtype) -> list[Workload]:

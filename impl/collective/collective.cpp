@@ -5,6 +5,13 @@
 #include <vector>
 
 namespace assay {
+namespace {
+
+void (*wait_for)(c10d::Work&) = [](c10d::Work& work) { work.wait(); };
+
+}  // namespace
+
+void wait_for_collectives_with(void (*wait)(c10d::Work&)) { wait_for = wait; }
 
 int world_size(const Group& group) { return group ? group->getSize() : 1; }
 
@@ -13,7 +20,7 @@ at::Tensor all_gather(const at::Tensor& mine, const Group& group) {
   if (world == 1) return mine.unsqueeze(0);
   at::Tensor flat = mine.contiguous().view(-1);
   at::Tensor all = at::empty({world * mine.numel()}, mine.options());
-  group->_allgather_base(all, flat)->wait();
+  wait_for(*group->_allgather_base(all, flat));
   std::vector<int64_t> shape = mine.sizes().vec();
   shape.insert(shape.begin(), world);
   return all.view(shape);
@@ -22,7 +29,7 @@ at::Tensor all_gather(const at::Tensor& mine, const Group& group) {
 void all_reduce_sum(const at::Tensor& tensor, const Group& group) {
   if (world_size(group) == 1) return;
   std::vector<at::Tensor> tensors{tensor};
-  group->allreduce(tensors)->wait();
+  wait_for(*group->allreduce(tensors));
 }
 
 }  // namespace assay

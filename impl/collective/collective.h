@@ -20,4 +20,9 @@ at::Tensor all_gather(const at::Tensor& mine, const Group& group);
 // Replaces a contiguous tensor with its sum over the ranks.
 void all_reduce_sum(const at::Tensor& tensor, const Group& group);
 
+// Replaces the plain wait for each collective, before any runs. Python's module lets go of the GIL
+// in it: Gloo's threads need that to free an earlier collective's tensors, and would never get to
+// ours.
+void wait_for_collectives_with(void (*wait)(c10d::Work&));
+
 }  // namespace assay

@@ -42,6 +42,12 @@ PYBIND11_MODULE(_C, module) {
     }
   });
 
+  wait_for_collectives_with([](c10d::Work& work) {
+    std::optional<py::gil_scoped_release> others_may_run;
+    if (PyGILState_Check() != 0) others_may_run.emplace();
+    work.wait();
+  });
+
   module.def("tuned_kernels_enabled", &tuned_kernels_enabled,
              "tuned_kernels_enabled()\n--\n\n"
              "Whether operators use their tuned kernels rather than their ATen versions.");

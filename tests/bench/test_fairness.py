@@ -24,7 +24,8 @@ def test_a_near_miss_fails_but_is_timed_and_marked(near):
 
 
 def test_a_near_miss_has_no_rank(near):
-    (line,) = (line for line in near.out.splitlines() if CANDIDATE in line and "KiB" in line)
+    ranking = near.out[near.out.index("of tuned") : near.out.index("FAIL")]
+    (line,) = (line for line in ranking.splitlines() if CANDIDATE in line)
     assert line.split(CANDIDATE)[0].strip() == "near miss"
 
 

@@ -4,6 +4,8 @@ import copy
 import json
 import math
 import sys
+import threading
+import time
 import traceback
 from datetime import timedelta
 from functools import partial
@@ -138,6 +140,20 @@ def lora_cycle(layers, configs, mesh, by_layer=False):
     assert_close(state(sharded), before, rtol=0, atol=0)
 
 
+def lora_lets_other_threads_run():
+    """Rank 1 joins only once another thread of rank 0 has run, while that rank waits for it."""
+    sharded, sign = fully_shard(adapted(), mesh=LINE), FOLDER / "a thread ran"
+    dist.barrier()
+    if RANK == 0:
+        threading.Timer(1, sign.touch).start()
+    deadline = time.monotonic() + 30
+    while RANK == 1 and not sign.exists() and time.monotonic() < deadline:
+        time.sleep(0.05)
+    had_run = RANK != 1 or sign.exists()
+    merge(sharded)
+    assert had_run
+
+
 def lora_refusals():
     sharded = fully_shard(adapted(), mesh=LINE)
     before = state(sharded)
@@ -202,6 +218,7 @@ SCENARIOS = {
     "LoRA unloaded within a gathered root": partial(
         lora_unloaded_after_a_pass, lambda model: model.base_model
     ),
+    "LoRA lets other threads run": lora_lets_other_threads_run,
     "LoRA's refusals": lora_refusals,
 }
 
