@@ -11,7 +11,7 @@ install(DIRECTORY impl/python/torch_assay bench/assay_launcher DESTINATION . PAT
 install(FILES "${ASSAY_PACKAGE}/torch_version.txt" DESTINATION torch_assay)
 install(FILES examples/ppo.py examples/grpo.py DESTINATION torch_assay/examples)
 
-file(GLOB licences RELATIVE "${ASSAY_SOURCES}" "${ASSAY_SOURCES}/*/LICENSE*")
+file(GLOB licences LIST_DIRECTORIES false RELATIVE "${ASSAY_SOURCES}" "${ASSAY_SOURCES}/*/LICENSE*")
 foreach(licence IN LISTS licences)
   cmake_path(GET licence PARENT_PATH library)
   install(FILES "${ASSAY_SOURCES}/${licence}" DESTINATION "torch_assay/licences/${library}")
