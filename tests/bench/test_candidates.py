@@ -184,7 +184,7 @@ def test_a_file_that_cannot_be_replayed_is_refused(tmp_path, about, cause):
     metadata = None if about is None else {"assay.failure/1": json.dumps(about)}
     save_file({"logits": torch.zeros(3)}, file, metadata)
     with pytest.raises(InputError, match=cause):
-        selection.cases(selection.records([]), [], "small", "cpu", "", replay=file)
+        selection.cases(selection.records([]), [], "small", "cpu", "", replay=[file])
 
 
 @pytest.mark.parametrize(
