@@ -21,7 +21,7 @@ std::map<c10::DeviceType, cuda::Kernels>& registry() {
 }  // namespace
 
 void register_kernels(c10::DeviceType type, const cuda::Kernels& kernels) {
-  registry()[type] = kernels;
+  registry().insert_or_assign(type, kernels);
 }
 
 bool has_kernels(c10::DeviceType type) { return registry().contains(type); }

@@ -4,3 +4,7 @@ foreach(family IN ITEMS grads logits lora sampling stats)
 endforeach()
 
 assay_test(loading_read_test SOURCES loading_read_test.cpp LIBRARIES assay::core)
+
+assay_test(without_cuda_test SOURCES without_cuda_test.cpp ../../impl/operator/accelerator.cpp
+           LIBRARIES torch::torch)
+target_include_directories(without_cuda_test PRIVATE "${PROJECT_BINARY_DIR}/include")
