@@ -58,11 +58,11 @@ std::string notes(const Report& report) {
 
 }  // namespace
 
-std::string failures_text(const Report& report) {
+std::string failures_text(const Report& report, bool with_yardsticks) {
   std::map<std::pair<std::string, std::string>, std::vector<const Check*>> of_candidates;
   std::vector<const Check*> others;
   for (const Check& check : report.checks) {
-    if (check.status != Status::kFail) continue;
+    if (check.status != Status::kFail || !(with_yardsticks || check.row.is_judged())) continue;
     const Row& row = check.row;
     const bool is_users =
         row.is_candidate() || (row.contender == "tuned" && report.fact("catalog").is_string());

@@ -223,7 +223,8 @@ std::string times_text(double ratio) { return fmt::format("{:.{}f}x", ratio, rat
 std::string for_terminal(const Report& report, bool verbose) {
   const Index index(report);
   return checks_table(report, verbose) + times_table(index, verbose) +
-         ranked_tables(report, index) + paired_table(report) + failures_text(report) +
+         ranked_tables(report, index) + paired_table(report) +
+         failures_text(report, verbose || report.fact("with_peers") == true) +
          closing_text(index, verbose);
 }
 

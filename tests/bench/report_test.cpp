@@ -81,8 +81,15 @@ TEST(Terminal, ACandidatesFailuresLeadWithAWrongResultAndAreGroupedByKind) {
   const Report report{.checks = {failed(mine, {Kind::kNotRaised, "got Tensor"}),
                                  failed(mine, {Kind::kValue, "is 0, expected 3.5"}),
                                  failed(mine, {Kind::kValue, "in other words"})}};
-  EXPECT_THAT(render::failures_text(report),
+  EXPECT_THAT(render::failures_text(report, false),
               testing::ContainsRegex("expected 3.5\n.*\n  1 more like it\n  also 'batch': got"));
+}
+
+TEST(Terminal, AWrongPeerIsCountedAndShownOnlyOnRequest) {
+  const Report report{.checks = {failed(row("peer:rival"), {Kind::kValue, "is far off"})}};
+  EXPECT_THAT(render::for_terminal(report, false),
+              testing::AllOf(HasSubstr("peers failed"), Not(HasSubstr("far off"))));
+  EXPECT_THAT(render::for_terminal(report, true), HasSubstr("far off"));
 }
 
 TEST(Events, OneArrivesAsItWasSentAndOtherMessagesAreNone) {
