@@ -5,7 +5,7 @@ function filled(node, attributes, children) {
     if (value != null) node.setAttribute(name, value);
   }
   for (const child of children.flat()) {
-    if (child != null && child !== "") node.append(child);
+    if (child != null && child !== "" && child !== false) node.append(child);
   }
   return node;
 }

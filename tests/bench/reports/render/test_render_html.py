@@ -174,3 +174,9 @@ def test_a_row_has_the_interval_of_its_finding(browser, render, make):
     (change,) = cell(browser, "mean/tuned", "vs baseline")
     (interval,) = cell(browser, "mean/tuned", "vs baseline", within="small")
     assert f"time {change} ({interval})" in browser.each("#findings .reason")[0]
+
+
+def test_a_part_that_is_left_out_leaves_no_word_behind(browser, busy_page):
+    browser.open(busy_page)
+    (text,) = browser.each("main", "e.innerText")
+    assert not {"false", "null", "undefined", "NaN"} & set(text.split())
