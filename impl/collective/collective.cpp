@@ -7,7 +7,9 @@
 namespace assay {
 namespace {
 
-void (*wait_for)(c10d::Work&) = [](c10d::Work& work) { work.wait(); };
+void wait_plainly(c10d::Work& work) { work.wait(); }
+
+void (*wait_for)(c10d::Work&) = wait_plainly;
 
 }  // namespace
 
