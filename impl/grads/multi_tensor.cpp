@@ -12,6 +12,7 @@
 #include "assay/cuda/kernels.h"
 #include "assay/grads/kernel.h"
 #include "assay/operator/accelerator.h"
+#include "assay/operator/dispatch.h"
 #include "assay/operator/storage.h"
 #include "assay/operator/tensors.h"
 
@@ -121,11 +122,6 @@ void run_scale(at::TensorList tensors, double factor) {
     }
   }
   if (!arrays.empty()) launch_scale(arrays, factor, tensors[0]);
-}
-
-template <typename Signature>
-auto find_operator(const char* name) {
-  return c10::Dispatcher::singleton().findSchemaOrThrow(name, "").typed<Signature>();
 }
 
 }  // namespace

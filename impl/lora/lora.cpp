@@ -8,6 +8,7 @@
 #include "assay/cuda/kernels.h"
 #include "assay/lora/oriented.h"
 #include "assay/operator/accelerator.h"
+#include "assay/operator/dispatch.h"
 #include "assay/operator/storage.h"
 #include "assay/operator/tensors.h"
 
@@ -131,9 +132,7 @@ Oriented lora::begin_merge(const Tensor& weight, const Tensor& b, const Tensor& 
 
 void lora_merge_(const Tensor& weight, const Tensor& b, const Tensor& a, double scale,
                  const std::optional<Tensor>& factor) {
-  static const auto op = c10::Dispatcher::singleton()
-                             .findSchemaOrThrow("assay::lora_merge_", "")
-                             .typed<decltype(merge_in_place)>();
+  static const auto op = find_operator<decltype(merge_in_place)>("assay::lora_merge_");
   op.call(weight, b, a, scale, factor);
 }
 
@@ -191,8 +190,7 @@ Adapter LoraUpdate::joined() const {
 void LoraUpdate::apply() const {
   if (terms_.empty()) return;
   const Adapter all = joined();
-  lora_merge_(weight_, all.b, all.a, all.scale,
-              all.factor.defined() ? std::optional(all.factor) : std::nullopt);
+  lora_merge_(weight_, all.b, all.a, all.scale, if_defined(all.factor));
 }
 
 template <typename Body>

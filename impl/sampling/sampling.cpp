@@ -12,6 +12,7 @@
 
 #include "assay/cuda/kernels.h"
 #include "assay/operator/accelerator.h"
+#include "assay/operator/dispatch.h"
 #include "assay/operator/storage.h"
 #include "assay/operator/tensors.h"
 #include "assay/sampling/aten_version.h"
@@ -120,8 +121,7 @@ Outputs run(const Tensor& probabilities, double topp, double filter_value,
 
 Outputs dispatch(const Tensor& probabilities, double topp, double filter_value,
                  std::optional<int64_t> min_topk) {
-  static const auto op =
-      c10::Dispatcher::singleton().findSchemaOrThrow("assay::_top_p", "").typed<decltype(run)>();
+  static const auto op = find_operator<decltype(run)>("assay::_top_p");
   return op.call(probabilities, topp, filter_value, min_topk);
 }
 

@@ -11,6 +11,7 @@
 #include "assay/cuda/kernels.h"
 #include "assay/kernel/huge_pages.h"
 #include "assay/operator/accelerator.h"
+#include "assay/operator/dispatch.h"
 #include "assay/operator/storage.h"
 #include "assay/operator/tensors.h"
 #include "assay/stats/aten_version.h"
@@ -199,11 +200,6 @@ Tensor run_whiten(const Tensor& xs, const MaybeTensor& mask, bool shift_mean,
     kernels_for(xs.device()).whiten(args, current_stream(xs.device()));
   }
   return out;
-}
-
-template <typename Signature>
-auto find_operator(const char* name) {
-  return c10::Dispatcher::singleton().findSchemaOrThrow(name, "").typed<Signature>();
 }
 
 }  // namespace
