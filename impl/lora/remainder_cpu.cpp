@@ -1,10 +1,14 @@
 // The merge kernel hands over a few rows at a time, while they are in the cache. Lost values are
-// packed and unpacked 16 bytes at a time, by a byte shuffle that the mask's bits select.
+// packed and unpacked 16 bytes at a time, by a byte shuffle that the mask's bits select. With
+// AVX-512's VBMI2, one instruction does that for 32 values of 16 bits.
+
+#define HWY_WANT_AVX3_DL
 
 #include <hwy/base.h>
 
 #include <algorithm>
 #include <array>
+#include <bit>
 #include <cstring>
 #include <stdexcept>
 
@@ -69,6 +73,16 @@ constexpr auto kShuffles = [] {
 template <typename Bits>
 char* pack(const Bits* old, const Bits* undone, int64_t columns, uint32_t* mask, char* values) {
   for (int64_t first = 0; first < columns; first += 32) {
+#if HWY_TARGET == HWY_AVX3_DL
+    if (sizeof(Bits) == 2 && first + 32 <= columns) {
+      const __m512i before = _mm512_loadu_si512(old + first);
+      const __mmask32 lost = _mm512_cmpneq_epi16_mask(before, _mm512_loadu_si512(undone + first));
+      _mm512_storeu_si512(values, _mm512_maskz_compress_epi16(lost, before));
+      values += hwy::PopCount(lost) * sizeof(Bits);
+      mask[first / 32] = lost;
+      continue;
+    }
+#endif
     uint32_t word = 0;
     int64_t i = 0;
 #if HWY_TARGET != HWY_SCALAR
@@ -101,11 +115,20 @@ char* pack(const Bits* old, const Bits* undone, int64_t columns, uint32_t* mask,
 
 template <typename Bits>
 const char* unpack(Bits* row, int64_t columns, const uint32_t* mask, const char* values,
-                   [[maybe_unused]] const char* end) {
-  for (int64_t first = 0; first < columns; first += 32) {
+                   const char* end) {
+  for (int64_t first = 0; first < columns && values != end; first += 32) {
     const uint32_t word = mask[first / 32];
 #if HWY_TARGET != HWY_SCALAR
     if (first + 32 <= columns && end - values >= int64_t{32 * sizeof(Bits)}) {
+#if HWY_TARGET == HWY_AVX3_DL
+      if constexpr (sizeof(Bits) == 2) {
+        _mm512_storeu_si512(row + first,
+                            _mm512_mask_expand_epi16(_mm512_loadu_si512(row + first), word,
+                                                     _mm512_loadu_si512(values)));
+        values += hwy::PopCount(word) * sizeof(Bits);
+        continue;
+      }
+#endif
       constexpr int kLanes = 16 / sizeof(Bits);
       const hn::Full128<int8_t> d;
 #pragma GCC unroll 4
@@ -123,10 +146,9 @@ const char* unpack(Bits* row, int64_t columns, const uint32_t* mask, const char*
       continue;
     }
 #endif
-    for (int64_t i = 0; i < 32 && first + i < columns; ++i) {
-      if ((word >> i & 1) == 0) continue;
-      std::memcpy(row + first + i, values, sizeof(Bits));
-      values += sizeof(Bits);
+    for (uint32_t rest = word; rest != 0; rest &= rest - 1, values += sizeof(Bits)) {
+      const int64_t column = first + std::countr_zero(rest);
+      if (column < columns) std::memcpy(row + column, values, sizeof(Bits));
     }
   }
   return values;
