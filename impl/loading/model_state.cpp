@@ -9,6 +9,7 @@
 #include "assay/kernel/huge_pages.h"
 #include "assay/loading/safetensors.h"
 
+#include "assay/python/fsdp.h"
 #include "assay/python/lookup.h"
 
 namespace assay::python {
@@ -239,13 +240,8 @@ void ModelState::add_fsdp_groups() {
   std::unordered_set<PyObject*> seen;  // Modules that were sharded together share their groups.
   for (const ModuleNode& node : nodes_) {
     if (!class_has(node.module, "_get_fsdp_state")) continue;
-    // Where parameters may each have a mesh, a module has a group for each mesh.
-    const py::object state = node.module.attr("_get_fsdp_state")();
-    const py::object groups = py::hasattr(state, "_fsdp_param_groups")
-                                  ? py::object(state.attr("_fsdp_param_groups"))
-                                  : py::make_tuple(state.attr("_fsdp_param_group"));
-    for (const auto& group : groups.cast<std::vector<py::object>>()) {
-      if (!group.is_none() && seen.insert(group.ptr()).second) fsdp_groups_.push_back(group);
+    for (const py::object& group : fsdp_groups_of(node.module)) {
+      if (seen.insert(group.ptr()).second) fsdp_groups_.push_back(group);
     }
   }
   for (const py::object& group : fsdp_groups_) {

@@ -91,7 +91,8 @@ class Survey {
 
     PeftLayer layer{module, name};
     const py::dict children = module.attr("_modules"_name);
-    if (children.contains("base_layer"_name) && is_a(module, layer_type_)) {
+    const bool is_layer = children.contains("base_layer"_name) && is_a(module, layer_type_);
+    if (is_layer) {
       layer.enclosed = attention != nullptr;
       layer.selected = layer.enclosed ? attention->selected : group_.selects(name);
       layers.push_back(layer);
@@ -102,6 +103,8 @@ class Survey {
     const std::string prefix = name.empty() ? name : name + ".";
     for (const auto& [key, child] : children) {
       const auto part = key.cast<std::string>();
+      // Most of a model's modules are its adapters' parts, which hold no layer and no base weight.
+      if (is_layer && part.starts_with("lora_")) continue;
       if (child.is_none() || (part == "original_module" && runs_a_saved_copy(module))) continue;
       visit(child, prefix + part, attention);
     }
@@ -127,8 +130,11 @@ class Survey {
 class Patches {
  public:
   void add(const py::handle& self, const py::handle& name, Patch::Body body) {
+    const auto sharded = [body = std::move(body)](const Patch::Call& call) {
+      return on_shards(call.self, [&] { return body(call); });
+    };
     patches_.emplace_back(py::reinterpret_borrow<py::object>(self),
-                          Patch::install(self, name, std::move(body)));
+                          Patch::install(self, name, sharded));
   }
 
   Scope::Entered entered(const py::object& model) && {
@@ -256,11 +262,9 @@ Scope::Entered enter_merge(const py::object& model, const py::object& group, Exa
           return py::none();
         });
     patches.add(
-        tuner, "merge_and_unload"_name,
-        [survey, exact, unloading, root = py::handle(model)](const Patch::Call& call) {
+        tuner, "merge_and_unload"_name, [survey, exact, unloading](const Patch::Call& call) {
           const auto values =
               arguments(call, "merge_and_unload", {"progressbar", "safe_merge", "adapter_names"});
-          reshard(root);  // Or the adapters would be lost with the gathered weights.
           const TunerLayers layers(*survey, call.self);
           layers.check_all(check_same_sharding);
           layers.check_merges({values[2], truthy(values[1]), exact});

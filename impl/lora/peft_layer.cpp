@@ -10,6 +10,7 @@
 #include "assay/lora/patch.h"
 #include "assay/lora/peft_fields.h"
 #include "assay/lora/saved.h"
+#include "assay/lora/shards.h"
 #include "assay/operator/storage.h"
 #include "assay/operator/tensors.h"
 
@@ -248,8 +249,10 @@ void keep_saved(const PeftLayer& layer, const Saved& saved) {
       forget_saved(call.self);
       return call.outer();
     }
-    unmerge_layer({call.self, name}, std::nullopt, call.own);
-    return py::none();
+    return on_shards(call.self, [&] {
+      unmerge_layer({call.self, name}, std::nullopt, call.own);
+      return py::none();
+    });
   };
   Patch::install(layer.module, "unmerge"_name, restore, Saved::is_in);
 }
@@ -301,8 +304,8 @@ void check_same_sharding(const PeftLayer& layer) {
   const py::object parameters = base_of(layer.module).attr("_parameters"_name);
   const bool sharded = is_dtensor(parameters.attr("get"_name)("weight"_name));
   if (sharded == Saved::was_sharded(layer.module)) return;
-  refuse_unmerge(layer, sharded ? "it has been sharded since; unshard it"
-                                : "it has been gathered since; call reshard() on its FSDP module");
+  refuse_unmerge(layer, sharded ? "it has been sharded since; unmerge it before sharding"
+                                : "it is gathered now; unmerge it before FSDP's pass");
 }
 
 void check_merge(const PeftLayer& layer, const MergeRequest& request) {

@@ -30,8 +30,7 @@ struct MergeRequest {
 void check_merge(const PeftLayer& layer, const MergeRequest& request);
 void merge_layer(const PeftLayer& layer, const MergeRequest& request, const py::object& own);
 
-// Raises if FSDP has gathered or sharded the layer since its merge. A gathered weight is a copy,
-// and what is done to it never reaches the shards.
+// Raises if the layer was merged whole and is sharded now, or the reverse, as within FSDP's passes.
 void check_same_sharding(const PeftLayer& layer);
 // Raises what a default `unmerge_layer` would, and changes nothing.
 void check_unmerge(const PeftLayer& layer);

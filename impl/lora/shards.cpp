@@ -2,10 +2,12 @@
 
 #include <ATen/ATen.h>
 
+#include <algorithm>
 #include <map>
 #include <string>
 
 #include "assay/lora/peft_fields.h"
+#include "assay/python/fsdp.h"
 
 namespace assay::python {
 namespace {
@@ -95,19 +97,39 @@ void visit_parameters(const py::handle& module, const Body& body) {
   }
 }
 
+// The FSDP2 modules that hold some of the model's parameters gathered, outside their own passes.
+std::vector<py::object> gathered_units(const py::handle& model) {
+  const py::object unit_type = loaded_class("torch.distributed.fsdp", "FSDPModule");
+  if (!unit_type) return {};
+  py::object inside;
+  const auto holds_some = [&](const py::object& group) {
+    if (truthy(group.attr("is_sharded"_name)) ||
+        !"IDLE"_name.equal(group.attr("_training_state"_name).attr("name"_name)))
+      return false;
+    if (!inside) inside = py::set(model.attr("modules"_name)());
+    for (const py::handle parameter : group.attr("fsdp_params"_name)) {
+      if (inside.contains(parameter.attr("_module_info"_name).attr("module"_name))) return true;
+    }
+    return false;
+  };
+  // A module does not know what encloses it, but Torch lists all that FSDP has been applied to.
+  const py::list all(import("torch.distributed._composable_state").attr("_module_state_mapping"));
+  std::vector<py::object> units;
+  for (const py::handle unit : all) {
+    if (is_a(unit, unit_type) && std::ranges::any_of(fsdp_groups_of(unit), holds_some))
+      units.push_back(py::reinterpret_borrow<py::object>(unit));
+  }
+  return units;
+}
+
 }  // namespace
 
-void reshard(const py::handle& model) {
-  const py::object unit = loaded_class("torch.distributed.fsdp", "FSDPModule");
-  if (!unit) return;
-  // A module does not know what encloses it, but Torch lists all that FSDP has been applied to.
-  const py::set inside(model.attr("modules"_name)());
-  const py::list all(import("torch.distributed._composable_state").attr("_module_state_mapping"));
-  for (const py::handle module : all) {
-    if (is_a(module, unit) && !truthy(inside.attr("isdisjoint")(module.attr("modules"_name)()))) {
-      module.attr("reshard"_name)();
-    }
-  }
+py::object on_shards(const py::handle& model, const std::function<py::object()>& change) {
+  const std::vector<py::object> units = gathered_units(model);
+  for (const py::object& unit : units) unit.attr("reshard"_name)();
+  py::object result = change();
+  for (const py::object& unit : units) unit.attr("unshard"_name)();
+  return result;
 }
 
 OwnPart::OwnPart(const py::handle& module, const py::handle& name)

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <optional>
 #include <unordered_map>
 #include <vector>
@@ -10,8 +11,10 @@
 // Merging into a weight that is a DTensor. Each rank merges its own shard, from whole adapters.
 namespace assay::python {
 
-// Makes FSDP2 drop the weights that it has gathered.
-void reshard(const py::handle& model);
+// A weight that FSDP2 has gathered is a copy, and a change to it would be lost. So this drops the
+// copies, makes the change, and gathers them again. After an error, which may be one rank's alone,
+// it gathers nothing.
+py::object on_shards(const py::handle& model, const std::function<py::object()>& change);
 
 // This rank's part of a parameter, which may be all of it.
 class OwnPart {

@@ -156,19 +156,30 @@ def lora_lets_other_threads_run():
 
 def lora_refusals():
     sharded = fully_shard(adapted(), mesh=LINE)
-    before = state(sharded)
-    merge(sharded)
-    sharded.unshard()
-    with pytest.raises(ValueError, match="gathered since"):
-        unmerge(sharded.base_model)  # A PeftModel may reshard by itself.
-    sharded.reshard()
-    unmerge(sharded)
-    assert_close(state(sharded), before, rtol=0, atol=0)
     if RANK == 1:
         sharded.base_model.model[1].lora_B["a0"].weight.to_local().data.fill_(math.nan)
     with pytest.raises(ValueError, match="safe_merge"):
         merge(sharded, safe_merge=True)
     assert not any(layer.merged for layer in sharded.base_model.model)
+
+
+def lora_while_gathered(by_layer, is_gathered_for_unmerge):
+    plain = adapted()
+    sharded = fully_shard(copy.deepcopy(plain), mesh=LINE)
+    before = state(sharded)
+    sharded.unshard()
+    for tuner in (plain.base_model, sharded.base_model):  # A PeftModel may reshard by itself.
+        with ta.patch_lora_merge(tuner):
+            [layer.merge() for layer in tuner.model] if by_layer else tuner.merge_adapter()
+    for ours, theirs in zip(sharded.parameters(), plain.parameters(), strict=True):
+        assert type(ours) is nn.Parameter and torch.equal(ours, theirs)
+    sharded.reshard()
+    assert_close(state(sharded), state(plain), rtol=0, atol=0)
+    if is_gathered_for_unmerge:
+        sharded.unshard()
+    [layer.unmerge() for layer in tuner.model] if by_layer else unmerge(tuner)
+    sharded.reshard()
+    assert_close(state(sharded), before, rtol=0, atol=0)
 
 
 def lora_unloaded_after_a_pass(part):
@@ -214,6 +225,13 @@ SCENARIOS = {
     "LoRA a layer at a time": partial(lora_cycle, KINDS, [{}], LINE, True),
     "LoRA with a bias": partial(lora_cycle, LINEARS, [{"lora_bias": True}], LINE),
     "DoRA": partial(lora_cycle, [*LINEARS, KINDS[3]], [DORA], LINE),
+    **{
+        f"LoRA while gathered, by layer {by_layer}, still gathered {still}": partial(
+            lora_while_gathered, by_layer, still
+        )
+        for by_layer in (False, True)
+        for still in (False, True)
+    },
     "LoRA unloaded after a pass": partial(lora_unloaded_after_a_pass, lambda model: model),
     "LoRA unloaded within a gathered root": partial(
         lora_unloaded_after_a_pass, lambda model: model.base_model

@@ -180,21 +180,17 @@ def test_a_base_that_was_loaded_again_while_merged_stays_as_loaded(config):
     assert_same(model, before)
 
 
-def test_a_merge_into_weights_that_fsdp_gathered_never_reaches_the_shards(tmp_path):
+def test_a_layer_that_was_sharded_while_merged_is_refused_even_if_gathered(tmp_path):
     dist.init_process_group("gloo", f"file://{tmp_path}/store", rank=0, world_size=1)
     try:
         model = adapted(nn.Linear(9, 7))
         layer = model.base_model.model[0]
-        before = layer.weight.detach().clone()
-        fully_shard(model, mesh=dist.init_device_mesh("cpu", (1,))).unshard()
         with patch_lora_merge(model):
             layer.merge()
-        model.reshard()
+        fully_shard(model, mesh=dist.init_device_mesh("cpu", (1,))).unshard()
         with pytest.raises(ValueError, match="sharded since"):
-            unmerge(model)
-        model.unshard()
-        layer.unmerge()
-        assert torch.equal(layer.weight, before)
+            layer.unmerge()
+        assert layer.merged
     finally:
         dist.destroy_process_group()
 
