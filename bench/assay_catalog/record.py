@@ -192,6 +192,11 @@ class Workload(Case):
     golden: bool = False
 
 
+def in_new_pages(size: int) -> int:
+    """The `new_bytes` of an output of this size. While it is timed, glibc reuses smaller blocks."""
+    return size if size > 32 << 20 else 0
+
+
 @dataclass(frozen=True, kw_only=True)
 class Custom:
     """How the user's own shapes, dtypes and tensors become workloads."""

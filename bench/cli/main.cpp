@@ -180,8 +180,11 @@ ExitCode dispatch(const std::string& command, const Typed& typed) {
   job.step = options.times ? Step::kRun : Step::kVerify;
   if (options.deadline) job.ends_at = now() + *options.deadline;
   options.rounds = typed.rounds.value_or(options.rounds);
-  // The verdict of a paired run rests on its pairs, so its rounds need not be made surer.
-  const int budget = options.against.is_given() ? 0 : options.size == "full" ? 60 : 12;
+  // Further rounds serve a gate, a ranking, or a figure to quote. A paired run's gate has the
+  // pairs.
+  const bool is_a_glance = typed.out.empty() && options.candidates.empty();
+  const int for_size = options.size == "full" ? 60 : is_a_glance ? 0 : 12;
+  const int budget = options.against.is_given() ? 0 : for_size;
   if (!typed.rounds) options.budget = typed.budget.value_or(budget);
   if (options.failures.empty() && !typed.no_shrink) {
     options.failures = std::filesystem::path(typed.out).parent_path() / "assay-failures";
@@ -220,7 +223,8 @@ int run_program(int argc, char** argv) {
       ->check(CLI::Range(1, 1000));
   run->add_option(
          "--budget", typed.budget,
-         "Seconds for timing one utility, if it is noisy (default: 12, or 60 at full size)")
+         "Seconds for timing one utility, if it is noisy (default: 60 at full size, or else 12 "
+         "with --out or --candidate)")
       ->check(CLI::Range(0, 86400))
       ->excludes("--rounds");
   run->add_option("--processes", typed.options.processes,

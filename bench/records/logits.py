@@ -29,6 +29,7 @@ from assay_catalog.record import (
     Tolerance,
     Workload,
     dtype_name,
+    in_new_pages,
     shape_name,
 )
 from assay_reference.exact import logits as exact
@@ -394,7 +395,8 @@ def _timed(case: Case, elements: int) -> Workload:
     size, backward = elements * case.dtype.itemsize, case.exact is not None
     rounding = Divergence(ROUNDS_TERMS, certain=False) if case.dtype.itemsize == 2 else None
     fields: dict[str, Any] = vars(case) | {"divergence": rounding, "golden": False}
-    return Workload(**fields, reads=size * (2 if backward else 1), writes=size * backward)
+    writes = size * backward
+    return Workload(**fields, reads=size + writes, writes=writes, new_bytes=in_new_pages(writes))
 
 
 def _in_place(shape: Shape, dtype: torch.dtype) -> Workload:
@@ -414,6 +416,7 @@ def _in_place(shape: Shape, dtype: torch.dtype) -> Workload:
 
     return replace(
         _timed(case, math.prod(shape)),
+        new_bytes=0,
         inputs=inputs,
         drive=drive,
         exact=lambda copy, *args: _LOGPROBS._exact_gradient(*args),

@@ -31,6 +31,7 @@ from assay_catalog.record import (
     Shape,
     Tolerance,
     Workload,
+    in_new_pages,
     returns,
     shape_name,
 )
@@ -338,7 +339,13 @@ def _timed(case: Case, shape: Sequence[int]) -> Workload:
         "divergence": fault,
         "golden": False,
     }
-    return Workload(**fields, reads=size * (3 if backward else 1), writes=size * (1 + backward))
+    outputs = 1 + backward
+    return Workload(
+        **fields,
+        reads=size * (3 if backward else 1),
+        writes=size * outputs,
+        new_bytes=in_new_pages(size) * outputs,
+    )
 
 
 def _rows(size: str, device: str) -> int:
