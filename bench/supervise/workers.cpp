@@ -54,8 +54,8 @@ ProcessTree start(const Job& job, int port, const std::string& token, ForkServer
     return ProcessTree([&] { return forks->fork(own_ranks ? job.world() : 0, changes); });
   }
 
-  std::vector<std::string> command = installation::worker({});
-  if (job.grouped) command.emplace_back(kGroupedFlag);
+  const auto command =
+      job.grouped ? installation::worker({kGroupedFlag}) : installation::worker({});
   std::vector<ProcessTree::Environment> each(own_ranks ? job.world() : 1, for_new_program(changes));
   for (int rank = 0; own_ranks && rank < job.world(); ++rank) {
     each[rank]["RANK"] = each[rank]["LOCAL_RANK"] = std::to_string(rank);

@@ -7,13 +7,13 @@
 namespace assay {
 namespace {
 
-void wait_plainly(c10d::Work& work) { work.wait(); }
+void run_plainly(c10::function_ref<void()> collective) { collective(); }
 
-void (*wait_for)(c10d::Work&) = wait_plainly;
+auto* run_collective = run_plainly;
 
 }  // namespace
 
-void wait_for_collectives_with(void (*wait)(c10d::Work&)) { wait_for = wait; }
+void run_collectives_with(void (*run)(c10::function_ref<void()>)) { run_collective = run; }
 
 int world_size(const Group& group) { return group ? group->getSize() : 1; }
 
@@ -22,7 +22,7 @@ at::Tensor all_gather(const at::Tensor& mine, const Group& group) {
   if (world == 1) return mine.unsqueeze(0);
   at::Tensor flat = mine.contiguous().view(-1);
   at::Tensor all = at::empty({world * mine.numel()}, mine.options());
-  wait_for(*group->_allgather_base(all, flat));
+  run_collective([&] { group->_allgather_base(all, flat)->wait(); });
   std::vector<int64_t> shape = mine.sizes().vec();
   shape.insert(shape.begin(), world);
   return all.view(shape);
@@ -31,7 +31,7 @@ at::Tensor all_gather(const at::Tensor& mine, const Group& group) {
 void all_reduce_sum(const at::Tensor& tensor, const Group& group) {
   if (world_size(group) == 1) return;
   std::vector<at::Tensor> tensors{tensor};
-  wait_for(*group->allreduce(tensors));
+  run_collective([&] { group->allreduce(tensors)->wait(); });
 }
 
 }  // namespace assay

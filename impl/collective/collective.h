@@ -1,6 +1,7 @@
 #pragma once
 
 #include <ATen/core/Tensor.h>
+#include <c10/util/FunctionRef.h>
 
 #include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
 
@@ -20,9 +21,9 @@ at::Tensor all_gather(const at::Tensor& mine, const Group& group);
 // Replaces a contiguous tensor with its sum over the ranks.
 void all_reduce_sum(const at::Tensor& tensor, const Group& group);
 
-// Replaces the plain wait for each collective, before any runs. Python's module lets go of the GIL
-// in it: Gloo's threads need that to free an earlier collective's tensors, and would never get to
-// ours.
-void wait_for_collectives_with(void (*wait)(c10d::Work&));
+// Sets what runs each collective, from its launch to its end; call it before the first. Python's
+// module lets go of the GIL there. Gloo's threads take the GIL to free an earlier collective's
+// tensors, and meanwhile hold the lock that a launch needs.
+void run_collectives_with(void (*run)(c10::function_ref<void()> collective));
 
 }  // namespace assay

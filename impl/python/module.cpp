@@ -42,10 +42,10 @@ PYBIND11_MODULE(_C, module) {
     }
   });
 
-  wait_for_collectives_with([](c10d::Work& work) {
+  run_collectives_with([](c10::function_ref<void()> collective) {
     std::optional<py::gil_scoped_release> others_may_run;
     if (PyGILState_Check() != 0) others_may_run.emplace();
-    work.wait();
+    collective();
   });
 
   module.def("tuned_kernels_enabled", &tuned_kernels_enabled,

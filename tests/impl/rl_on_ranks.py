@@ -154,6 +154,17 @@ def lora_lets_other_threads_run():
     assert had_run
 
 
+def lora_after_other_collectives():
+    """Gloo frees their tensors later, under the lock that a launch needs, and waits for the GIL."""
+    sharded = fully_shard(adapted(), mesh=LINE)
+    before = state(sharded)
+    for _ in range(20):
+        for change in (merge, unmerge):
+            dist.all_reduce(torch.zeros(1), async_op=True)
+            change(sharded)
+    assert_close(state(sharded), before, rtol=0, atol=0)
+
+
 def lora_refusals():
     sharded = fully_shard(adapted(), mesh=LINE)
     if RANK == 1:
@@ -237,6 +248,7 @@ SCENARIOS = {
         lora_unloaded_after_a_pass, lambda model: model.base_model
     ),
     "LoRA lets other threads run": lora_lets_other_threads_run,
+    "LoRA after other collectives": lora_after_other_collectives,
     "LoRA's refusals": lora_refusals,
 }
 
