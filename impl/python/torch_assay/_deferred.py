@@ -4,6 +4,7 @@ It is no tensor, so any use that is not described here fails, and none can be si
 """
 
 from collections.abc import Callable
+from dataclasses import dataclass, replace
 from typing import Any, NoReturn
 
 import torch
@@ -17,21 +18,18 @@ def refuse(what: str) -> NoReturn:
     )
 
 
+@dataclass(eq=False)
 class Deferred:
     """`scale * (the sum of hidden @ weight.T + bias)`, or with a cap `cap * tanh` of that."""
 
-    def __init__(
-        self,
-        terms: tuple[tuple[Tensor, Tensor], ...],
-        bias: Tensor | None,
-        dtype: torch.dtype,
-        scale: float = 1.0,
-        cap: float | None = None,
-    ) -> None:
-        self.terms, self.bias, self.dtype, self.scale, self.cap = terms, bias, dtype, scale, cap
+    terms: tuple[tuple[Tensor, Tensor], ...]
+    bias: Tensor | None
+    dtype: torch.dtype
+    scale: float = 1.0
+    cap: float | None = None
 
     def _with(self, **changes: Any) -> "Deferred":
-        return Deferred(**vars(self) | changes)
+        return replace(self, **changes)
 
     @property
     def shape(self) -> torch.Size:
@@ -141,6 +139,7 @@ class Deferred:
 
 
 # FSDP hooks the tensors that a module returns, to gather its weights again for the backward pass.
+# Torch 2.11 finds them through this, and 2.16 in a dataclass's fields.
 register_pytree_node(
     Deferred,
     lambda logits: ([logits.terms, logits.bias], (logits.dtype, logits.scale, logits.cap)),
