@@ -132,12 +132,14 @@ class Trainer:
     @contextmanager
     def merged(self) -> Iterator[None]:
         """Rollouts use gathered weights with the adapters merged in."""
-        for module in self.sharded:
-            module.unshard()
         with self.meter("merge"), self.use.patch_lora_merge(self.model):
             for layer in self.adapted:
                 layer.merge()
+        for module in self.sharded:
+            module.unshard()
         yield
+        for module in self.sharded:
+            module.reshard()
         with self.meter("merge"), self.use.patch_lora_unmerge(self.model):
             for layer in self.adapted:
                 layer.unmerge()

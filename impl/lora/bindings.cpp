@@ -130,22 +130,27 @@ class Survey {
 class Patches {
  public:
   void add(const py::handle& self, const py::handle& name, Patch::Body body) {
-    const auto sharded = [body = std::move(body)](const Patch::Call& call) {
-      return on_shards(call.self, [&] { return body(call); });
+    const auto sharded = [body = std::move(body), units = resharded_](const Patch::Call& call) {
+      for (const py::object& unit : reshard(call.self)) units->push_back(unit);
+      return body(call);
     };
     patches_.emplace_back(py::reinterpret_borrow<py::object>(self),
                           Patch::install(self, name, sharded));
   }
 
   Scope::Entered entered(const py::object& model) && {
-    const auto end = [patches = std::move(patches_)](bool) {
+    const auto end = [patches = std::move(patches_), units = resharded_](bool raised) {
       for (const auto& [self, patch] : patches) patch->end(self);
+      if (raised) return;  // Perhaps on this rank alone, which would then wait for the others.
+      for (const py::object& unit : *units) unit.attr("unshard"_name)();
     };
     return {end, model};
   }
 
  private:
   std::vector<std::pair<py::object, std::shared_ptr<Patch>>> patches_;
+  // Gathered again at the end, and not after each of their layers.
+  std::shared_ptr<std::vector<py::object>> resharded_ = std::make_shared<std::vector<py::object>>();
 };
 
 // A call's arguments in the order of `names`, with None for those left out.

@@ -249,10 +249,9 @@ void keep_saved(const PeftLayer& layer, const Saved& saved) {
       forget_saved(call.self);
       return call.outer();
     }
-    return on_shards(call.self, [&] {
-      unmerge_layer({call.self, name}, std::nullopt, call.own);
-      return py::none();
-    });
+    reshard(call.self);
+    unmerge_layer({call.self, name}, std::nullopt, call.own);
+    return py::none();
   };
   Patch::install(layer.module, "unmerge"_name, restore, Saved::is_in);
 }

@@ -124,12 +124,10 @@ std::vector<py::object> gathered_units(const py::handle& model) {
 
 }  // namespace
 
-py::object on_shards(const py::handle& model, const std::function<py::object()>& change) {
-  const std::vector<py::object> units = gathered_units(model);
+std::vector<py::object> reshard(const py::handle& model) {
+  std::vector<py::object> units = gathered_units(model);
   for (const py::object& unit : units) unit.attr("reshard"_name)();
-  py::object result = change();
-  for (const py::object& unit : units) unit.attr("unshard"_name)();
-  return result;
+  return units;
 }
 
 OwnPart::OwnPart(const py::handle& module, const py::handle& name)

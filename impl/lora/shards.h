@@ -1,6 +1,5 @@
 #pragma once
 
-#include <functional>
 #include <optional>
 #include <unordered_map>
 #include <vector>
@@ -11,10 +10,9 @@
 // Merging into a weight that is a DTensor. Each rank merges its own shard, from whole adapters.
 namespace assay::python {
 
-// A weight that FSDP2 has gathered is a copy, and a change to it would be lost. So this drops the
-// copies, makes the change, and gathers them again. After an error, which may be one rank's alone,
-// it gathers nothing.
-py::object on_shards(const py::handle& model, const std::function<py::object()>& change);
+// A weight that FSDP2 has gathered is a copy, and a change to it would be lost. This drops the
+// copies of the model's weights, and returns the FSDP modules that held them.
+std::vector<py::object> reshard(const py::handle& model);
 
 // This rank's part of a parameter, which may be all of it.
 class OwnPart {

@@ -179,9 +179,12 @@ def lora_while_gathered(by_layer, is_gathered_for_unmerge):
     sharded = fully_shard(copy.deepcopy(plain), mesh=LINE)
     before = state(sharded)
     sharded.unshard()
+    gathers, unshard = [], sharded.unshard
+    sharded.unshard = lambda: gathers.append(unshard())
     for tuner in (plain.base_model, sharded.base_model):  # A PeftModel may reshard by itself.
         with ta.patch_lora_merge(tuner):
             [layer.merge() for layer in tuner.model] if by_layer else tuner.merge_adapter()
+    assert len(gathers) == 1
     for ours, theirs in zip(sharded.parameters(), plain.parameters(), strict=True):
         assert type(ours) is nn.Parameter and torch.equal(ours, theirs)
     sharded.reshard()
