@@ -28,9 +28,6 @@ class Deferred:
     scale: float = 1.0
     cap: float | None = None
 
-    def _with(self, **changes: Any) -> "Deferred":
-        return replace(self, **changes)
-
     @property
     def shape(self) -> torch.Size:
         hidden, weight = self.terms[0]
@@ -69,11 +66,11 @@ class Deferred:
     def __mul__(self, factor: Any) -> "Deferred":
         if isinstance(factor, int | float):
             if self.cap is None:
-                return self._with(scale=self.scale * factor)
-            return self._with(cap=self.cap * factor)
+                return replace(self, scale=self.scale * factor)
+            return replace(self, cap=self.cap * factor)
         plain, column = self._unscaled("scales"), self._by_column(factor, "scales")
         terms = tuple((h, (w * column[:, None]).to(w.dtype)) for h, w in plain.terms)
-        return plain._with(terms=terms, bias=None if plain.bias is None else plain.bias * column)
+        return replace(plain, terms=terms, bias=None if plain.bias is None else plain.bias * column)
 
     def __add__(self, other: Any) -> "Deferred":
         plain = self._unscaled("shifts")
@@ -84,7 +81,7 @@ class Deferred:
             terms, bias = plain.terms, self._by_column(other, "shifts")
         if plain.bias is not None:
             bias = plain.bias if bias is None else plain.bias + bias
-        return plain._with(terms=terms, bias=bias)
+        return replace(plain, terms=terms, bias=bias)
 
     __rmul__, __radd__ = __mul__, __add__
 
@@ -98,8 +95,8 @@ class Deferred:
         match index:
             case (builtin, slice() as columns) if builtin is Ellipsis:
                 terms = tuple((hidden, weight[columns]) for hidden, weight in self.terms)
-                return self._with(
-                    terms=terms, bias=None if self.bias is None else self.bias[columns]
+                return replace(
+                    self, terms=terms, bias=None if self.bias is None else self.bias[columns]
                 )
         refuse("the model indexes its logits")
 
@@ -107,11 +104,11 @@ class Deferred:
         refuse("the model overwrites some of its logits")
 
     def tanh(self) -> "Deferred":
-        return self._with(cap=1.0) if self.cap is None else refuse("the model has two soft caps")
+        return replace(self, cap=1.0) if self.cap is None else refuse("the model has two soft caps")
 
     def to(self, *args: Any, **kwargs: Any) -> "Deferred":
         like = torch.empty(0, dtype=self.dtype, device=self.device).to(*args, **kwargs)
-        return self._with(dtype=like.dtype)
+        return replace(self, dtype=like.dtype)
 
     def contiguous(self) -> "Deferred":
         return self
