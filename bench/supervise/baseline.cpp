@@ -39,7 +39,7 @@ void find_old_side(const Against& against, Job& theirs) {
 
 }  // namespace
 
-std::vector<Match> matches_of(const Job& job, const Against& against) {
+std::vector<Match> matches_of(const Job& job, const Against& against, ForkServer* forks) {
   std::vector<Match> matches;
   Match match{job, job};
   match.theirs.is_baseline = true;
@@ -61,6 +61,7 @@ std::vector<Match> matches_of(const Job& job, const Against& against) {
     match.theirs.old_checkout = is_named ? "" : old_checkout;
     matches.push_back(match);
   }
+  for (Match& each : matches) each.forks = each.theirs.old_checkout.empty() ? forks : nullptr;
   return matches;
 }
 
@@ -71,7 +72,7 @@ Report check_baseline(const std::vector<Match>& matches) {
     job.options.rounds = 1;
     job.options.budget = 0;
     try {
-      baseline.append(supervise_all(job));
+      baseline.append(supervise_all(job, match.forks));
     } catch (const InputError& error) {
       throw InputError(std::string("on the side of --against: ") + error.what());
     }

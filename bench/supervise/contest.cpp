@@ -102,7 +102,8 @@ Report run_candidate(Job job, const Candidate& candidate, ForkServer* forks) {
 
 Report run_this_build(const Job& job) {
   std::optional<ForkServer> server;
-  if (!job.options.candidates.empty() && job.options.device != "cuda") server.emplace();
+  if (!job.options.candidates.empty() && job.options.device != "cuda")
+    server.emplace(ForkServer::Serves::kThisBuild);
   ForkServer* forks = server ? &*server : nullptr;
   Report theirs;
   for (const Candidate& candidate : candidates_of(job.options.candidates)) {
@@ -122,7 +123,10 @@ Report run_contest(Job job, const ThresholdOf& threshold_of) {
   asked["method"] = kMethod;
   asked["started"] = fmt::format("{:%FT%TZ}", fmt::gmtime(std::time(nullptr)));
   const Against against = std::exchange(job.options.against, {});
-  const std::vector<Match> matches = matches_of(job, against);
+  std::optional<ForkServer> server;
+  if (against.is_given() && job.options.device != "cuda")
+    server.emplace(ForkServer::Serves::kTwoBuilds);
+  const std::vector<Match> matches = matches_of(job, against, server ? &*server : nullptr);
   const auto baseline =
       matches.empty() ? nullptr : std::make_shared<Report>(check_baseline(matches));
   Report report = run_this_build(job);

@@ -25,16 +25,19 @@ std::array<int, 2> socket_pair() {
 
 }  // namespace
 
-ForkServer::ForkServer() : ForkServer(socket_pair()) {}
+ForkServer::ForkServer(Serves serves) : ForkServer(serves, socket_pair()) {}
 
-ForkServer::ForkServer(std::array<int, 2> sockets)
-    : connection_(sockets[0]),
+ForkServer::ForkServer(Serves serves, std::array<int, 2> sockets)
+    : serves_(serves),
+      connection_(sockets[0]),
       process_(installation::worker({kForkServerFlag, std::to_string(sockets[1])}),
                {for_new_program(worker_environment(/*of_users_torchrun=*/false))}) {
   close(sockets[1]);
 }
 
-bool ForkServer::ready() { return ask({{"do", "prepare"}}).has_value(); }
+bool ForkServer::ready() {
+  return ask({{"do", "prepare"}, {"library", serves_ == Serves::kThisBuild}}).has_value();
+}
 
 std::vector<pid_t> ForkServer::fork(int ranks, const ProcessTree::Environment& environment) {
   const auto pids = ask({{"do", "fork"}, {"ranks", ranks}, {"environment", environment}});

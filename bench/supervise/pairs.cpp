@@ -26,11 +26,15 @@ struct Lost {
 // One side's workers, which are stopped unless it is their turn.
 class Side {
  public:
-  explicit Side(const Job& job)
-      : job_(job), workers_(job, [this](int, const event::Event& event) {
-          if (const auto* timed = std::get_if<event::Timed>(&event))
-            ranks_.push_back(timed->seconds);
-        }) {}
+  Side(const Job& job, ForkServer* forks)
+      : job_(job),
+        workers_(
+            job,
+            [this](int, const event::Event& event) {
+              if (const auto* timed = std::get_if<event::Timed>(&event))
+                ranks_.push_back(timed->seconds);
+            },
+            forks) {}
 
   void begin_call(const Row& row) {
     ranks_.clear();
@@ -79,8 +83,8 @@ class Pairing {
     std::optional<Side> ours, theirs;
     for (Measurement* m : rows) {
       progress_.show(fmt::format("pair {}: {}", m->pairs.size() + 1, m->row.id()));
-      if (!ours) ours.emplace(match.ours);
-      if (!theirs) theirs.emplace(match.theirs);
+      if (!ours) ours.emplace(match.ours, match.forks);
+      if (!theirs) theirs.emplace(match.theirs, match.forks);
       try {
         const auto looks = std::ranges::upper_bound(kLooks, std::ssize(m->pairs)) - kLooks.begin();
         const double seconds = match.ours.options.size == "full" ? kFullSeconds : kSmallSeconds;

@@ -70,7 +70,7 @@ void work(Ranks& ranks, bool& started) {
   }
   const Worker worker{job, ranks, device};
   Plan plan = make_plan(worker);
-  import("gc").attr("freeze")();  // What has been imported is never garbage.
+  import("assay_worker.garbage").attr("freeze_all")();
   if (job.step == Step::kTakeTurns) {
     started = true;
     take_turns(worker, plan.tasks);
@@ -129,14 +129,14 @@ int start() {
   require_own_malloc();
   const py::list arguments = import("sys").attr("argv");
   import("sys").attr("argv") = std::vector{"assay"};
-  if (const char* folder = std::getenv(kLibraryVariable)) {
-    import("assay_worker.other_build")
-        .attr("use")(py::reinterpret_steal<py::object>(PyUnicode_DecodeFSDefault(folder)));
-  }
   bool grouped = arguments.size() > 1;
   if (arguments.size() > 2 && text_of(arguments[1]) == kForkServerFlag) {
     grouped = import("assay_worker.fork_server").attr("serve")(py::int_(arguments[2])).cast<bool>();
     prctl(PR_SET_PDEATHSIG, SIGKILL);  // A fork clears it.
+  }
+  if (const char* folder = std::getenv(kLibraryVariable)) {
+    import("assay_worker.other_build")
+        .attr("use")(py::reinterpret_steal<py::object>(PyUnicode_DecodeFSDefault(folder)));
   }
   const int status = serve(grouped);
   import("atexit").attr("_run_exitfuncs")();

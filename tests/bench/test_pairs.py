@@ -9,6 +9,7 @@ from pathlib import Path
 
 import jsonschema
 import pytest
+import torch
 
 pytestmark = pytest.mark.alone
 ROOT = Path(__file__).parents[2]
@@ -72,6 +73,7 @@ def paired(judged, old, pids):
     ("utility", "verdict", "topics"),
     [
         ("same", "unchanged", []),
+        ("evicted", "unchanged", []),
         ("slower", "regressed", ["time"]),
         ("faster", "improved", []),
         ("slow_now_and_then", "regressed", ["time"]),
@@ -128,6 +130,15 @@ def test_fresh_processes_take_turns_in_random_order_while_the_other_is_stopped(p
     assert len(calls) == 2 * len(row["pairs"])
     orders = set(zip(turns[::2], turns[1::2], strict=True))
     assert orders == {("old", "new"), ("new", "old")}
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="a machine with a GPU forks no workers")
+def test_all_pairs_share_the_place_of_torch_but_not_that_of_the_library(paired, pids):
+    places = defaultdict(set)
+    for name, place in map(str.split, (pids / "places").read_text().splitlines()):
+        places[name].add(place)
+    assert len(places["libtorch_cpu.so"]) == 1
+    assert len(places["libassay_core.so"]) > 2
 
 
 def test_every_format_shows_the_pairs(assay, paired, tmp_path):

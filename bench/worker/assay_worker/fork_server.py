@@ -9,7 +9,9 @@ import contextlib
 import gc
 import importlib
 import json
+import mmap
 import os
+import secrets
 import socket
 import sys
 import time
@@ -21,6 +23,8 @@ from . import selection
 
 # Cases import these late, and they take seconds. What one worker needed of them, the next inherits.
 _LIBRARIES = ("torch", "accelerate", "transformers", "peft", "safetensors", "numpy", "sympy")
+
+_gaps: list[mmap.mmap] = []
 
 
 def _import_wanted(wanted: int) -> None:
@@ -73,6 +77,8 @@ def _fork_orphan() -> int:
 
 
 def _settle(environment: Mapping[str, str | None], rank: int, ranks: int) -> None:
+    # What is loaded next lands at a random address, as it would in a new program.
+    _gaps.append(mmap.mmap(-1, secrets.choice(range(1, 4096)) * mmap.PAGESIZE, mmap.MAP_PRIVATE))
     os.environ.update({name: value for name, value in environment.items() if value is not None})
     if threads := environment.get("OMP_NUM_THREADS"):
         torch.set_num_threads(int(threads))  # OpenMP read the variable long ago.
@@ -82,15 +88,17 @@ def _settle(environment: Mapping[str, str | None], rank: int, ranks: int) -> Non
 
 def serve(descriptor: int) -> bool:
     """Returns only in a new worker: whether it is a rank that has peers to meet."""
-    importlib.import_module("torch_assay")
-    selection.records([])
     wanted = os.memfd_create("wanted modules")
     with socket.socket(fileno=descriptor) as supervisor, supervisor.makefile("rb") as requests:
         for request in map(json.loads, requests):
             children = []
             if request["do"] == "prepare":
+                if request["library"]:
+                    importlib.import_module("torch_assay")
+                    selection.records([])
                 _import_wanted(wanted)
-                if not _can_fork():
+                # A plug-in of Torch's may have imported the library, and both sides would get it.
+                if ("torch_assay" in sys.modules) != request["library"] or not _can_fork():
                     break
             else:
                 for rank in range(request["ranks"] or 1):

@@ -6,13 +6,23 @@ That takes a tenth of a second, and would be charged to whichever timed call set
 import gc
 import sys
 
+# So few new modules cost less to walk than to freeze.
+_FEW = 20
+
 _modules = 0
 _holds_inputs = False
 
 
+def freeze_all() -> None:
+    """Call it before there are inputs, when nothing is garbage yet."""
+    global _modules
+    gc.freeze()
+    _modules = len(sys.modules)
+
+
 def freeze_imports(*, inputs_are_alive: bool = True) -> None:
     global _modules, _holds_inputs
-    if len(sys.modules) == _modules:
+    if len(sys.modules) < _modules + _FEW:
         return
     gc.unfreeze()
     gc.collect()

@@ -12,7 +12,7 @@ from typing import Any
 
 
 def use(folder: str) -> None:
-    """Call it before Torch is imported. No other package is taken from the folder."""
+    """Call it before the library is imported. No other package is taken from the folder."""
 
     def find_spec(name: str, *_: object) -> ModuleSpec | None:
         return PathFinder.find_spec(name, [folder]) if name == "torch_assay" else None

@@ -5,12 +5,15 @@
 #include <sched.h>
 
 #include <algorithm>
+#include <ctime>
 #include <fstream>
 #include <span>
 #include <string>
 #include <utility>
 #include <vector>
 
+#include "bench/protocol/clock.h"
+#include "bench/worker/measure/ticks.h"
 #include "bench/worker/new_threads.h"
 #include "bench/worker/threads.h"
 
@@ -84,6 +87,20 @@ ThreadsApart::~ThreadsApart() {
 
 void yield_cores() {
   in_parallel(at::get_num_threads(), 1, [](std::int64_t, std::int64_t) { sched_yield(); });
+}
+
+void wait_for_room_between_ticks(double seconds) {
+  timespec coarse{};
+  clock_getres(CLOCK_MONOTONIC_COARSE, &coarse);
+  const double period = 1e-9 * static_cast<double>(coarse.tv_nsec);
+  // A thread that loses its core at one tick is likely to get it back at another.
+  for (int tries = 0; tries < 4; ++tries) {
+    const double time = now(), start = start_between_ticks(time, seconds, period);
+    if (start == time) return;
+    while (now() < start) {
+    }
+    in_parallel(at::get_num_threads(), 1, [](std::int64_t, std::int64_t) {});
+  }
 }
 
 }  // namespace assay::bench

@@ -23,4 +23,8 @@ class ThreadsApart {
 // Lets whatever waits for those cores run now, so that a short call next has a whole time slice.
 void yield_cores();
 
+// The scheduler gives a core to another process at its tick, which would cost a short call many
+// times its length. Returns when all threads have their cores, and the next tick is so far away.
+void wait_for_room_between_ticks(double seconds);
+
 }  // namespace assay::bench

@@ -28,28 +28,43 @@ Timer::Timer(const Worker& worker, const Task& task)
   if (worker.device.is_cpu()) heap_.emplace();
 }
 
-void Timer::reset(bool judged) {
+std::vector<at::Tensor> Timer::reset(bool judged) {
   take_result();
-  inputs_.renew(judged);
+  return inputs_.renew(judged);
 }
 
 void Timer::drive(const Contender& contender) {
   result_ = inputs_.drive(spec_.timed ? spec_.timed : spec_.drive, contender);
 }
 
+// Flushing a CPU's caches takes ten times as long as a short call, and a pair's precision comes
+// from the number of its calls.
+void Timer::chill(const std::vector<at::Tensor>& inputs) const {
+  if (takes_turns_on_cpu_ && !inputs.empty()) {
+    std::ranges::for_each(inputs, evict);
+  } else {
+    probe_.flush_caches();
+  }
+}
+
 double Timer::call(const Contender& contender, bool judged, double head_start) {
   constexpr double kShortest = 1e-9;  // A device's clock is coarse, and a time must be positive.
-  reset(judged);
+  std::vector<at::Tensor> inputs = reset(judged);
   if (heap_) heap_->shuffle();
-  if (moves_bytes_) probe_.flush_caches();
+  if (moves_bytes_) chill(inputs);
+  inputs.clear();  // The call may free them.
   if (worker_.device.is_cpu()) yield_cores();
+  if (takes_turns_on_cpu_) wait_for_room_between_ticks(1.5 * shortest_);
   worker_.device.synchronize();
   worker_.ranks.barrier();
   if (head_start > 0) worker_.device.delay(head_start);
-  return std::max(kShortest, worker_.device.seconds([&] { drive(contender); }));
+  const double seconds = std::max(kShortest, worker_.device.seconds([&] { drive(contender); }));
+  shortest_ = std::min(shortest_, seconds);
+  return seconds;
 }
 
 double Timer::warm_up(const Contender& contender) {
+  shortest_ = HUGE_VAL;
   const double seconds = call(contender);
   take_result();
   import("assay_worker.garbage").attr("freeze_imports")();

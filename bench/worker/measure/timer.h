@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cmath>
 #include <optional>
 
 #include "bench/worker/measure/layout.h"
@@ -33,7 +34,8 @@ class Timer {
   std::optional<double> floor_seconds() const;
 
  private:
-  void reset(bool judged = false);
+  std::vector<at::Tensor> reset(bool judged = false);
+  void chill(const std::vector<at::Tensor>& inputs) const;
   void drive(const Contender& contender);
 
   const Worker& worker_;
@@ -42,6 +44,8 @@ class Timer {
   TimedInputs inputs_;
   MemoryProbe& probe_;
   const bool moves_bytes_ = worker_.ranks.any(spec_.reads + spec_.writes > 0);
+  const bool takes_turns_on_cpu_ = worker_.job.step == Step::kTakeTurns && worker_.device.is_cpu();
+  double shortest_ = HUGE_VAL;  // Of the calls since the last warm-up.
   std::optional<HeapShuffle> heap_;
   py::object result_;
 };

@@ -112,6 +112,14 @@ double mean_seconds(int calls, const std::function<double()>& timed_call) {
   return collector.seconds / calls;
 }
 
+void evict(const at::Tensor& bytes) {
+  const std::int64_t block = kStreamBlock;
+  const std::int64_t start = -reinterpret_cast<std::intptr_t>(bytes.data_ptr()) & (block - 1);
+  if (bytes.numel() < start + block) return;
+  const at::Tensor pages = bytes.narrow(0, start, bytes.numel() - start);
+  copy_all(pages, pages);
+}
+
 MemoryProbe::MemoryProbe(const Device& device)
     : device_(device),
       source_(buffer(device)),

@@ -12,6 +12,9 @@ namespace assay::bench {
 // can leave out its preparation and use the GPU's clock.
 double mean_seconds(int calls, const std::function<double()>& timed_call);
 
+// Sends the whole pages of a host buffer from the caches to memory, and leaves all else there.
+void evict(const at::Tensor& bytes);
+
 // Two buffers, each well beyond the device's caches. It lives as long as the process does.
 class MemoryProbe {
  public:

@@ -47,17 +47,19 @@ TimedInputs::TimedInputs(const Worker& worker, const Task& task)
   }
 }
 
-void TimedInputs::renew(bool last) {
+std::vector<at::Tensor> TimedInputs::renew(bool last) {
   // What is changed for good, as a model's weights are, may repeat.
-  if (spec_.mutates && !spec_.reset) return;
+  if (spec_.mutates && !spec_.reset) return {};
   for (; !changed_.empty(); changed_.pop_back()) {
     exchange(changed_.back().first, changed_.back().second);
   }
   if (last) changed_ = whole_;
   for (const auto& [mine, theirs] : changed_) exchange(mine, theirs);
   if (spec_.reset) apply(spec_.reset);
-  for (const Leaf& leaf : distinct(memory())) move_elsewhere(leaf.values);
+  std::vector<at::Tensor> moved;
+  for (const Leaf& leaf : distinct(memory())) move_elsewhere(moved.emplace_back(leaf.values));
   if (!last) change_every_row();
+  return moved;
 }
 
 void TimedInputs::change_every_row() {

@@ -15,8 +15,8 @@ class TimedInputs : public Inputs {
   TimedInputs(const Worker& worker, const Task& task);
 
   // Resets the workload, and moves its tensors to other addresses. They get the first values but
-  // for a few columns, others each time, or else the last values.
-  void renew(bool last);
+  // for a few columns, others each time, or else the last values. Returns the bytes that it moved.
+  std::vector<at::Tensor> renew(bool last);
 
  private:
   using Pairs = std::vector<std::pair<at::Tensor, at::Tensor>>;
