@@ -13,7 +13,7 @@ SLOWDOWNS = {"slow": 0.15, "slight": 0.08}
 SLIGHT_THRESHOLD_PERCENT = 4
 
 _FAMILIES = {record.utility: record.family for record in RECORDS}
-# Their first argument is a tensor.
+# Their inputs are tensors.
 _TENSOR_FAMILIES = ("logits", "sampling", "stats")
 
 

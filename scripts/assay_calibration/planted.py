@@ -26,7 +26,7 @@ _FAULTS: dict[str, str] = (
 def _faulty(work: str, drive: Function, utility: Function, /, *args: Any, **kwargs: Any) -> Any:
     fault = _FAULTS.get(f"{work}/{'tuned' if torch_assay.tuned_kernels_enabled() else 'aten'}", "")
     if fault == "copy":
-        args[0].detach().clone()
+        max(filter(torch.is_tensor, args), key=torch.numel).detach().clone()
     if fault == "collective":
         dist.all_reduce(torch.zeros(1, device=torch.accelerator.current_accelerator(True)))
     start = time.perf_counter()

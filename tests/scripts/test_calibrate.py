@@ -49,15 +49,16 @@ def test_a_catch_names_the_planted_row_and_fault(trials, fault, blamed, topic, c
     assert (found["caught"], len(found["blamed"])) == (caught, others)
 
 
-def test_a_planted_copy_is_in_its_own_row_alone(tmp_path):
+@pytest.mark.parametrize("utility", ["whiten", "get_global_statistics"])
+def test_a_planted_copy_is_in_its_own_row_alone(tmp_path, utility):
     def allocations(planted):
         variables = {"PYTHONPATH": str(SCRIPTS)}
         variables["ASSAY_PLANT"] = json.dumps(planted)
         options = ["--device=cpu", "--case=64x2048", "--rounds=1", "--out", tmp_path / "out"]
         options.append("--catalog=assay_calibration.planted")
-        subprocess.run([PROGRAM, "run", "whiten", *options], env=os.environ | variables, check=True)
+        subprocess.run([PROGRAM, "run", utility, *options], env=os.environ | variables, check=True)
         rows = json.loads((tmp_path / "out").read_text())["measurements"]
         return [row["counts"]["large_allocations"] for row in rows[:2]]
 
     tuned, aten = allocations({})
-    assert allocations({"whiten/64x2048/float32/tuned": "copy"}) == [tuned + 1, aten]
+    assert allocations({f"{utility}/64x2048/float32/tuned": "copy"}) == [tuned + 1, aten]
