@@ -97,14 +97,15 @@ void visit_parameters(const py::handle& module, const Body& body) {
   }
 }
 
-// The FSDP2 modules that hold some of the model's parameters gathered, outside their own passes.
-std::vector<py::object> gathered_units(const py::handle& model) {
+// The FSDP2 modules that hold some of the model's parameters gathered, within their own passes or
+// outside them.
+std::vector<py::object> gathered_units(const py::handle& model, bool within_a_pass) {
   const py::object unit_type = loaded_class("torch.distributed.fsdp", "FSDPModule");
   if (!unit_type) return {};
   py::object inside;
   const auto holds_some = [&](const py::object& group) {
     if (truthy(group.attr("is_sharded"_name)) ||
-        !"IDLE"_name.equal(group.attr("_training_state"_name).attr("name"_name)))
+        "IDLE"_name.equal(group.attr("_training_state"_name).attr("name"_name)) == within_a_pass)
       return false;
     if (!inside) inside = py::set(model.attr("modules"_name)());
     for (const py::handle parameter : group.attr("fsdp_params"_name)) {
@@ -113,7 +114,8 @@ std::vector<py::object> gathered_units(const py::handle& model) {
     return false;
   };
   // A module does not know what encloses it, but Torch lists all that FSDP has been applied to.
-  const py::list all(import("torch.distributed._composable_state").attr("_module_state_mapping"));
+  const py::list all(
+      loaded_module("torch.distributed._composable_state").attr("_module_state_mapping"_name));
   std::vector<py::object> units;
   for (const py::handle unit : all) {
     if (is_a(unit, unit_type) && std::ranges::any_of(fsdp_groups_of(unit), holds_some))
@@ -125,9 +127,13 @@ std::vector<py::object> gathered_units(const py::handle& model) {
 }  // namespace
 
 std::vector<py::object> reshard(const py::handle& model) {
-  std::vector<py::object> units = gathered_units(model);
+  std::vector<py::object> units = gathered_units(model, /*within_a_pass=*/false);
   for (const py::object& unit : units) unit.attr("reshard"_name)();
   return units;
+}
+
+bool is_within_a_pass(const py::handle& model) {
+  return !gathered_units(model, /*within_a_pass=*/true).empty();
 }
 
 OwnPart::OwnPart(const py::handle& module, const py::handle& name)

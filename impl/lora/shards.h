@@ -14,6 +14,9 @@ namespace assay::python {
 // copies of the model's weights, and returns the FSDP modules that held them.
 std::vector<py::object> reshard(const py::handle& model);
 
+// Whether FSDP2's forward or backward pass is using such a copy, which then cannot be dropped.
+bool is_within_a_pass(const py::handle& model);
+
 // This rank's part of a parameter, which may be all of it.
 class OwnPart {
  public:

@@ -180,19 +180,52 @@ def test_a_base_that_was_loaded_again_while_merged_stays_as_loaded(config):
     assert_same(model, before)
 
 
-def test_a_layer_that_was_sharded_while_merged_is_refused_even_if_gathered(tmp_path):
+@pytest.fixture
+def mesh(tmp_path):
     dist.init_process_group("gloo", f"file://{tmp_path}/store", rank=0, world_size=1)
-    try:
-        model = adapted(nn.Linear(9, 7))
-        layer = model.base_model.model[0]
-        with patch_lora_merge(model):
-            layer.merge()
-        fully_shard(model, mesh=dist.init_device_mesh("cpu", (1,))).unshard()
-        with pytest.raises(ValueError, match="sharded since"):
-            layer.unmerge()
-        assert layer.merged
-    finally:
-        dist.destroy_process_group()
+    yield dist.init_device_mesh("cpu", (1,))
+    dist.destroy_process_group()
+
+
+def test_a_layer_that_was_sharded_while_merged_is_refused_even_if_gathered(mesh):
+    model = adapted(nn.Linear(9, 7))
+    layer = model.base_model.model[0]
+    with patch_lora_merge(model):
+        layer.merge()
+    fully_shard(model, mesh=mesh).unshard()
+    with pytest.raises(ValueError, match="sharded since"):
+        layer.unmerge()
+    assert layer.merged
+
+
+@pytest.mark.parametrize("hook", ["register_forward_pre_hook", "register_full_backward_pre_hook"])
+@pytest.mark.parametrize("is_merged", [False, True])
+def test_a_change_within_a_pass_of_fsdp_is_refused(mesh, hook, is_merged):
+    model = fully_shard(adapted(nn.Linear(9, 7)), mesh=mesh)
+    layer = model.base_model.model[0]
+    if is_merged:
+        merge(model, exact=False)
+    getattr(layer, hook)(lambda *_: layer.unmerge() if is_merged else layer.merge())
+    with patch_lora_merge(model), pytest.raises(ValueError, match="before or after the pass"):
+        model(torch.ones(2, 9, requires_grad=True)).sum().backward()
+    assert layer.merged == is_merged
+
+
+def test_attention_still_merges_within_its_own_pass_under_fsdp(mesh):
+    class Attending(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.attention = nn.MultiheadAttention(8, 2)
+
+        def forward(self, x):
+            return self.attention(x, x, x)[0]
+
+    config = LoraConfig(target_modules=["attention"], init_lora_weights=False)
+    model, x = get_peft_model(Attending(), config), torch.randn(3, 8)
+    with torch.no_grad():
+        expected = copy.deepcopy(model)(x)
+        with patch_lora_merge(fully_shard(model, mesh=mesh)):
+            assert_close(model(x), expected)
 
 
 def test_no_adapter_is_merged_twice_or_dropped():
