@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch.utils._pytree import tree_leaves
 
 import assay_records
 import torch_assay
@@ -26,7 +27,7 @@ _FAULTS: dict[str, str] = (
 def _faulty(work: str, drive: Function, utility: Function, /, *args: Any, **kwargs: Any) -> Any:
     fault = _FAULTS.get(f"{work}/{'tuned' if torch_assay.tuned_kernels_enabled() else 'aten'}", "")
     if fault == "copy":
-        max(filter(torch.is_tensor, args), key=torch.numel).detach().clone()
+        max(filter(torch.is_tensor, tree_leaves(args)), key=torch.numel).detach().clone()
     if fault == "collective":
         dist.all_reduce(torch.zeros(1, device=torch.accelerator.current_accelerator(True)))
     start = time.perf_counter()

@@ -49,7 +49,7 @@ def test_a_catch_names_the_planted_row_and_fault(trials, fault, blamed, topic, c
     assert (found["caught"], len(found["blamed"])) == (caught, others)
 
 
-@pytest.mark.parametrize("utility", ["whiten", "get_global_statistics"])
+@pytest.mark.parametrize("utility", ["whiten", "RunningMoments"])
 def test_a_planted_copy_is_in_its_own_row_alone(tmp_path, utility):
     def allocations(planted):
         variables = {"PYTHONPATH": str(SCRIPTS)}
