@@ -126,10 +126,12 @@ class Survey {
   std::unordered_map<std::string, Memory> weights_;
 };
 
-// A MultiheadAttention merges and unmerges in each of its own forward passes.
+// A MultiheadAttention merges and unmerges itself and its `out_proj` in each forward pass.
 void refuse_within_a_pass(const py::handle& module) {
-  if (!is_within_a_pass(module) ||
-      is_a(module, loaded_class("peft.tuners.lora.layer", "MultiheadAttention")))
+  if (!is_within_a_pass(module)) return;
+  const py::object base = py::getattr(module, "base_layer"_name, py::none());
+  if (is_a(base, loaded_class("torch.nn", "MultiheadAttention")) ||
+      is_a(base, loaded_class("torch.nn.modules.linear", "NonDynamicallyQuantizableLinear")))
     return;
   raise(PyExc_ValueError,
         "LoRA adapters cannot be merged or unmerged within FSDP's forward or backward pass, where "
