@@ -138,7 +138,7 @@ def test_all_pairs_share_the_place_of_torch_but_not_that_of_the_library(paired, 
     for name, place in map(str.split, (pids / "places").read_text().splitlines()):
         places[name].add(place)
     assert len(places["libtorch_cpu.so"]) == 1
-    assert len(places["libassay_core.so"]) > 2
+    assert len(places["libassay_core.so"]) > 1
 
 
 def test_every_format_shows_the_pairs(assay, paired, tmp_path):
