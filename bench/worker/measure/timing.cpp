@@ -48,12 +48,16 @@ std::int64_t part_bytes(const Device& device) {
   return device.is_cpu() ? std::min(bytes, kMostForAThread * at::get_num_threads()) : bytes;
 }
 
+std::int64_t bytes_before_a_block(const at::Tensor& memory) {
+  const std::int64_t block = kStreamBlock;
+  return -reinterpret_cast<std::intptr_t>(memory.data_ptr()) & (block - 1);
+}
+
 at::Tensor buffer(const Device& device) {
   const std::int64_t bytes = probe_bytes(device), block = kStreamBlock;
   at::Tensor memory =
       at::empty({bytes + block}, at::TensorOptions(at::kByte).device(device.torch()));
-  memory =
-      memory.narrow(0, -reinterpret_cast<std::intptr_t>(memory.data_ptr()) & (block - 1), bytes);
+  memory = memory.narrow(0, bytes_before_a_block(memory), bytes);
   // The floor is the best that the machine can do, so it gets the best pages.
   if (device.is_cpu()) madvise(memory.data_ptr(), bytes, MADV_HUGEPAGE);
   return memory.view(at::kFloat).fill_(1);
@@ -113,8 +117,7 @@ double mean_seconds(int calls, const std::function<double()>& timed_call) {
 }
 
 void evict(const at::Tensor& bytes) {
-  const std::int64_t block = kStreamBlock;
-  const std::int64_t start = -reinterpret_cast<std::intptr_t>(bytes.data_ptr()) & (block - 1);
+  const std::int64_t block = kStreamBlock, start = bytes_before_a_block(bytes);
   if (bytes.numel() < start + block) return;
   const at::Tensor pages = bytes.narrow(0, start, bytes.numel() - start);
   copy_all(pages, pages);
