@@ -126,18 +126,6 @@ class Survey {
   std::unordered_map<std::string, Memory> weights_;
 };
 
-// A MultiheadAttention merges and unmerges itself and its `out_proj` in each forward pass.
-void refuse_within_a_pass(const py::handle& module) {
-  if (!is_within_a_pass(module)) return;
-  const py::object base = py::getattr(module, "base_layer"_name, py::none());
-  if (is_a(base, loaded_class("torch.nn", "MultiheadAttention")) ||
-      is_a(base, loaded_class("torch.nn.modules.linear", "NonDynamicallyQuantizableLinear")))
-    return;
-  raise(PyExc_ValueError,
-        "LoRA adapters cannot be merged or unmerged within FSDP's forward or backward pass, where "
-        "the weights are only a copy of the shards; do it before or after the pass");
-}
-
 // The patches of one `with` block.
 class Patches {
  public:
@@ -145,7 +133,6 @@ class Patches {
     const auto sharded = [body = std::move(body), units = resharded_](const Patch::Call& call) {
       thread_local bool is_nested = false;  // As a layer's call is in its tuner's.
       if (is_nested) return body(call);
-      refuse_within_a_pass(call.self);
       for (const py::object& unit : reshard(call.self)) units->push_back(unit);
       is_nested = true;
       const auto done = c10::make_scope_exit([] { is_nested = false; });

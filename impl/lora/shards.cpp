@@ -97,43 +97,53 @@ void visit_parameters(const py::handle& module, const Body& body) {
   }
 }
 
-// The FSDP2 modules that hold some of the model's parameters gathered, within their own passes or
-// outside them.
-std::vector<py::object> gathered_units(const py::handle& model, bool within_a_pass) {
+// Whether the caller is PEFT's MultiheadAttention, whose forward pass undoes its own merge.
+bool is_called_by_attention() {
+  auto frame = py::reinterpret_borrow<py::object>(reinterpret_cast<PyObject*>(PyEval_GetFrame()));
+  for (; frame && !frame.is_none(); frame = frame.attr("f_back"_name)) {
+    const auto function = frame.attr("f_code"_name).attr("co_name"_name).cast<std::string>();
+    if (function == "merge" || function == "unmerge") continue;
+    const py::object self = frame.attr("f_locals"_name).attr("get"_name)("self"_name);
+    // With its adapters disabled, it unmerges for good.
+    return function == "forward" &&
+           is_a(self, loaded_class("peft.tuners.lora.layer", "MultiheadAttention")) &&
+           !truthy(self.attr("disable_adapters"_name));
+  }
+  return false;
+}
+
+}  // namespace
+
+std::vector<py::object> reshard(const py::handle& model) {
   const py::object unit_type = loaded_class("torch.distributed.fsdp", "FSDPModule");
   if (!unit_type) return {};
   py::object inside;
   const auto holds_some = [&](const py::object& group) {
-    if (truthy(group.attr("is_sharded"_name)) ||
-        "IDLE"_name.equal(group.attr("_training_state"_name).attr("name"_name)) == within_a_pass)
-      return false;
     if (!inside) inside = py::set(model.attr("modules"_name)());
     for (const py::handle parameter : group.attr("fsdp_params"_name)) {
       if (inside.contains(parameter.attr("_module_info"_name).attr("module"_name))) return true;
     }
     return false;
   };
+  const auto can_drop = [&](const py::object& group) {
+    if (truthy(group.attr("is_sharded"_name)) || !holds_some(group)) return false;
+    if ("IDLE"_name.equal(group.attr("_training_state"_name).attr("name"_name))) return true;
+    if (is_called_by_attention()) return false;
+    raise(
+        PyExc_ValueError,
+        "LoRA adapters cannot be merged or unmerged within FSDP's forward or backward pass, where "
+        "the weights are only a copy of the shards; do it before or after the pass");
+  };
   // A module does not know what encloses it, but Torch lists all that FSDP has been applied to.
   const py::list all(
       loaded_module("torch.distributed._composable_state").attr("_module_state_mapping"_name));
   std::vector<py::object> units;
   for (const py::handle unit : all) {
-    if (is_a(unit, unit_type) && std::ranges::any_of(fsdp_groups_of(unit), holds_some))
+    if (is_a(unit, unit_type) && std::ranges::count_if(fsdp_groups_of(unit), can_drop) > 0)
       units.push_back(py::reinterpret_borrow<py::object>(unit));
   }
-  return units;
-}
-
-}  // namespace
-
-std::vector<py::object> reshard(const py::handle& model) {
-  std::vector<py::object> units = gathered_units(model, /*within_a_pass=*/false);
   for (const py::object& unit : units) unit.attr("reshard"_name)();
   return units;
-}
-
-bool is_within_a_pass(const py::handle& model) {
-  return !gathered_units(model, /*within_a_pass=*/true).empty();
 }
 
 OwnPart::OwnPart(const py::handle& module, const py::handle& name)

@@ -11,11 +11,9 @@
 namespace assay::python {
 
 // A weight that FSDP2 has gathered is a copy, and a change to it would be lost. This drops the
-// copies of the model's weights, and returns the FSDP modules that held them.
+// copies of the model's weights, and returns the FSDP modules that held them. Raises if a
+// forward or backward pass is using such a copy.
 std::vector<py::object> reshard(const py::handle& model);
-
-// Whether FSDP2's forward or backward pass is using such a copy, which then cannot be dropped.
-bool is_within_a_pass(const py::handle& model);
 
 // This rank's part of a parameter, which may be all of it.
 class OwnPart {

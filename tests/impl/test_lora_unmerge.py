@@ -211,21 +211,48 @@ def test_a_change_within_a_pass_of_fsdp_is_refused(mesh, hook, is_merged):
     assert layer.merged == is_merged
 
 
+def test_an_unmerge_outside_any_patch_is_refused_within_a_pass_too(mesh):
+    model = fully_shard(adapted(nn.Linear(9, 7)).bfloat16(), mesh=mesh)
+    merge(model, exact=True)
+    model.base_model.model[0].register_forward_pre_hook(lambda layer, _: layer.unmerge())
+    with pytest.raises(ValueError, match="before or after the pass"):
+        model(torch.ones(2, 9, dtype=torch.bfloat16))
+    assert merged(model) == [True]
+
+
+class Attending(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.attention = nn.MultiheadAttention(8, 2)
+
+    def forward(self, x):
+        return self.attention(x, x, x)[0]
+
+
+def attending():
+    return get_peft_model(
+        Attending(), LoraConfig(target_modules=["attention"], init_lora_weights=False)
+    )
+
+
 def test_attention_still_merges_within_its_own_pass_under_fsdp(mesh):
-    class Attending(nn.Module):
-        def __init__(self):
-            super().__init__()
-            self.attention = nn.MultiheadAttention(8, 2)
-
-        def forward(self, x):
-            return self.attention(x, x, x)[0]
-
-    config = LoraConfig(target_modules=["attention"], init_lora_weights=False)
-    model, x = get_peft_model(Attending(), config), torch.randn(3, 8)
+    model, x = attending(), torch.randn(3, 8)
     with torch.no_grad():
         expected = copy.deepcopy(model)(x)
         with patch_lora_merge(fully_shard(model, mesh=mesh)):
             assert_close(model(x), expected)
+
+
+@pytest.mark.parametrize("hooked", ["", "base_layer"])
+@pytest.mark.parametrize("target", ["", "base_layer.out_proj"])
+def test_a_hook_cannot_merge_attention_within_a_pass_of_fsdp(mesh, hooked, target):
+    model = fully_shard(attending(), mesh=mesh)
+    layer = model.base_model.model.attention
+    part = layer.get_submodule(target)
+    layer.get_submodule(hooked).register_forward_pre_hook(lambda *_: part.merge())
+    with patch_lora_merge(model), pytest.raises(ValueError, match="before or after the pass"):
+        model(torch.randn(3, 8))
+    assert not part.merged
 
 
 def test_no_adapter_is_merged_twice_or_dropped():
