@@ -138,7 +138,8 @@ def test_all_pairs_share_the_place_of_torch_but_not_that_of_the_library(paired, 
     for name, place in map(str.split, (pids / "places").read_text().splitlines()):
         places[name].add(place)
     assert len(places["libtorch_cpu.so"]) == 1
-    assert len(places["libassay_core.so"]) > 1
+    starts = [int(place.partition("-")[0], 16) for place in places["libassay_core.so"]]
+    assert max(starts) - min(starts) > 32 << 20
 
 
 def test_every_format_shows_the_pairs(assay, paired, tmp_path):

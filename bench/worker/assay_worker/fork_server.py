@@ -77,8 +77,10 @@ def _fork_orphan() -> int:
 
 
 def _settle(environment: Mapping[str, str | None], rank: int, ranks: int) -> None:
-    # What is loaded next lands at a random address, as it would in a new program.
-    _gaps.append(mmap.mmap(-1, secrets.choice(range(1, 4096)) * mmap.PAGESIZE, mmap.MAP_PRIVATE))
+    # What is loaded next lands at a random address, as it would in a new program. Libraries are
+    # aligned to 2 MiB, so the gap is wide. It takes addresses, but no memory.
+    width = secrets.choice(range(mmap.PAGESIZE, 1 << 30, mmap.PAGESIZE))
+    _gaps.append(mmap.mmap(-1, width, mmap.MAP_PRIVATE, prot=0))
     os.environ.update({name: value for name, value in environment.items() if value is not None})
     if threads := environment.get("OMP_NUM_THREADS"):
         torch.set_num_threads(int(threads))  # OpenMP read the variable long ago.
