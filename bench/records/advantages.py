@@ -96,7 +96,8 @@ def _by_hand(rewards: Tensor, groups: int) -> Tensor:
 
 
 def _workloads(size: str, device: str) -> list[Workload]:
-    shape = (512 if size == "small" else 4096, 16)
+    # Large enough that a copy of the rewards counts as a large allocation.
+    shape = (2048 if size == "small" else 4096, 16)
 
     def inputs(context: Context) -> Call:
         return Call(context.normal(shape).flatten(), shape[1])
