@@ -84,7 +84,10 @@ void work(Ranks& ranks, bool& started) {
   }
   announce(worker, plan);
   started = true;
-  job.records() ? record(worker, plan.tasks, goldens) : run(worker, plan.tasks, goldens);
+  if (!job.records()) return run(worker, plan.tasks, goldens);
+  std::optional<ThreadsApart> apart;
+  if (worker.device.is_cpu()) apart.emplace();
+  record(worker, plan.tasks, goldens);
 }
 
 int serve(bool grouped) {

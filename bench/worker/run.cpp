@@ -14,10 +14,7 @@ namespace {
 
 using Entries = std::vector<std::pair<const Task*, const Contender*>>;
 
-void prepare_for_a_workload(const Worker& worker, std::optional<ThreadsApart>& apart) {
-  import("assay_worker.garbage").attr("release_inputs")();
-  if (worker.device.is_cpu()) apart.emplace();
-}
+void release_inputs() { import("assay_worker.garbage").attr("release_inputs")(); }
 
 // Returns this rank's worst check, and adds the rows that it timed to `measured`.
 Check run_task(const Worker& worker, const Task& task, Goldens& goldens, bool timed,
@@ -42,8 +39,7 @@ Check run_task(const Worker& worker, const Task& task, Goldens& goldens, bool ti
     return worst;
   }
 
-  std::optional<ThreadsApart> apart;
-  if (task.spec.is_workload) prepare_for_a_workload(worker, apart);
+  if (task.spec.is_workload) release_inputs();
   const Verifier verifier(worker, task, goldens.find(task));
   for (const Contender* contender : entered) {
     const Verdict verdict = verifier.check(*contender);
@@ -85,6 +81,8 @@ void run(const Worker& worker, std::vector<Task>& tasks, Goldens& goldens) {
   Entries measured;
   for (Task& task : tasks) {
     if (job.so_far.finished.contains(task.name)) continue;
+    std::optional<ThreadsApart> apart;  // For each task, as the last may have replaced the threads.
+    if (worker.device.is_cpu()) apart.emplace();
     if (job.step != Step::kShrink) {
       guest.admit(task);
       guest.finish(
@@ -123,7 +121,8 @@ void take_turns(const Worker& worker, std::vector<Task>& tasks) {
       worker.device.release_cached_memory();  // The other side needs it.
       guest.admit(*task);
       worker.begin(*task);
-      prepare_for_a_workload(worker, apart);
+      release_inputs();
+      if (worker.device.is_cpu()) apart.emplace();
       timer.emplace(worker, *task);
     }
     worker.begin(*task, *contender);

@@ -53,9 +53,11 @@ def test_each_round_is_kept_with_its_floor(measured):
         assert row["bytes_moved"] == 16 * 151_936 * 2
 
 
-def test_a_workloads_threads_are_kept_apart_and_new_ones_get_every_core(assay, tmp_path):
+@pytest.mark.parametrize("case", ["Case", "Workload"])
+def test_threads_are_kept_apart_and_new_ones_get_every_core(assay, tmp_path, case):
     found, cores = tmp_path / "cores", sorted(os.sched_getaffinity(0))
-    assert assay("verify", catalog="cores_catalog", OMP_NUM_THREADS=2, CORES=found).code == 0
+    run = assay("verify", "--case", case, catalog="cores_catalog", OMP_NUM_THREADS=2, CORES=found)
+    assert run.code == 0
     calling, started = json.loads(found.read_text())
     assert (len(calling), started) == (max(1, len(cores) // 2), cores)
 

@@ -7,6 +7,7 @@
 #include <algorithm>
 #include <ctime>
 #include <fstream>
+#include <map>
 #include <span>
 #include <string>
 #include <utility>
@@ -25,11 +26,14 @@ bool shares_with_ranks = false;  // Then the first threads of all ranks would me
 
 // Hyperthreads of one core are often numbered far apart.
 std::pair<int, int> socket_and_core(int processor) {
-  const std::string folder = fmt::format("/sys/devices/system/cpu/cpu{}/topology/", processor);
-  std::pair place{0, 0};
-  std::ifstream(folder + "physical_package_id") >> place.first;
-  std::ifstream(folder + "core_id") >> place.second;
-  return place;
+  static std::map<int, std::pair<int, int>> known;
+  const auto [entry, is_new] = known.try_emplace(processor);
+  if (is_new) {
+    const std::string folder = fmt::format("/sys/devices/system/cpu/cpu{}/topology/", processor);
+    std::ifstream(folder + "physical_package_id") >> entry->second.first;
+    std::ifstream(folder + "core_id") >> entry->second.second;
+  }
+  return entry->second;
 }
 
 // One of so many equal shares of the cores, or all of them if a share would have under `least`.
