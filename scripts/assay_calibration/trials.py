@@ -85,7 +85,8 @@ def run_trial(
     start = time.monotonic()
     with _busy_neighbour(beside) if kind == "neighbour" else nullcontext():
         against = ["--against", str(folder / "build"), *policy, *catalog]
-        _assay("run", *arguments, *against, "--out", report, codes=[0], **variables)
+        # A failed check is a result too. As an error, it would be drawn again on resuming.
+        _assay("run", *arguments, *against, "--out", report, codes=[0, 1], **variables)
     seconds = round(time.monotonic() - start)
     _assay("gate", report, *policy, "--out", verdict, codes=[0, 1, 3])
     found = score(planted, _paired_rows(report), json.loads(verdict.read_text()))

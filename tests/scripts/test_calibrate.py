@@ -49,6 +49,18 @@ def test_a_catch_names_the_planted_row_and_fault(trials, fault, blamed, topic, c
     assert (found["caught"], len(found["blamed"])) == (caught, others)
 
 
+def test_a_failed_check_counts_against_a_clean_trial(trials, tmp_path):
+    (tmp_path / "build").symlink_to(PROGRAM.parents[2])
+    (tmp_path / "wrong.py").write_text("def whiten(values, *_, **__): return values * 0")
+    options = ["whiten", "--device=cpu", "--case=64x2048", "--rounds=1"]
+    options.append(f"--candidate=whiten={tmp_path}/wrong.py:whiten")
+    found = trials.run_trial(tmp_path, "clean", 0, options, "")
+    assert found["exit_code"] == 1
+    assert [line.partition(":")[0] for line in found["blamed"]] == [
+        "whiten/64x2048/float32/cpu/candidate"
+    ]
+
+
 @pytest.mark.parametrize("utility", ["whiten", "RunningMoments"])
 def test_a_planted_copy_is_in_its_own_row_alone(tmp_path, utility):
     def allocations(planted):
