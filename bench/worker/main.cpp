@@ -85,8 +85,7 @@ void work(Ranks& ranks, bool& started) {
   announce(worker, plan);
   started = true;
   if (!job.records()) return run(worker, plan.tasks, goldens);
-  std::optional<ThreadsApart> apart;
-  if (worker.device.is_cpu()) apart.emplace();
+  const ThreadsApart apart(worker.device);
   record(worker, plan.tasks, goldens);
 }
 

@@ -81,8 +81,7 @@ void run(const Worker& worker, std::vector<Task>& tasks, Goldens& goldens) {
   Entries measured;
   for (Task& task : tasks) {
     if (job.so_far.finished.contains(task.name)) continue;
-    std::optional<ThreadsApart> apart;  // For each task, as the last may have replaced the threads.
-    if (worker.device.is_cpu()) apart.emplace();
+    const ThreadsApart apart(worker.device);  // Anew, as a task may replace the threads.
     if (job.step != Step::kShrink) {
       guest.admit(task);
       guest.finish(
@@ -122,7 +121,7 @@ void take_turns(const Worker& worker, std::vector<Task>& tasks) {
       guest.admit(*task);
       worker.begin(*task);
       release_inputs();
-      if (worker.device.is_cpu()) apart.emplace();
+      apart.emplace(worker.device);
       timer.emplace(worker, *task);
     }
     worker.begin(*task, *contender);

@@ -71,9 +71,9 @@ void pin_rank(const Job& job, int rank) {
   }
 }
 
-ThreadsApart::ThreadsApart() {
+ThreadsApart::ThreadsApart(const Device& device) {
   sched_getaffinity(0, sizeof all_cores, &all_cores);
-  if (shares_with_ranks) return;
+  if (!device.is_cpu() || shares_with_ranks) return;
   const int threads = at::get_num_threads();
   std::vector<cpu_set_t> shares(threads);
   for (int thread = 0; thread < threads; ++thread)

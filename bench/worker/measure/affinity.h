@@ -1,6 +1,7 @@
 #pragma once
 
 #include "bench/protocol/job.h"
+#include "bench/worker/device.h"
 
 // Which cores threads run on. A system that refuses any of this only gets noisier times.
 namespace assay::bench {
@@ -14,7 +15,8 @@ void pin_rank(const Job& job, int rank);
 // for the other. Threads that start meanwhile get all cores. Only one may exist at a time.
 class ThreadsApart {
  public:
-  ThreadsApart();
+  // Moves no thread unless the device is the CPU.
+  explicit ThreadsApart(const Device& device);
   ThreadsApart(const ThreadsApart&) = delete;
   ThreadsApart& operator=(const ThreadsApart&) = delete;
   ~ThreadsApart();
