@@ -69,6 +69,12 @@ class Selection {
   Tensor masked_, index_;
 };
 
+// Far into a soft cap, its slope would magnify the rounding of a 16-bit logit many times.
+at::ScalarType dtype_of_logits(const Head& head, const Request& request) {
+  const at::ScalarType given = head.hidden.scalar_type();
+  return request.gain == 0 ? given : at::promote_types(given, at::kFloat);
+}
+
 // As `linear` would cast it.
 Tensor under_autocast(const Tensor& tensor) {
   const at::DeviceType device = tensor.device().type();
@@ -102,7 +108,8 @@ HeadSummary summarize_head(const Head& head, const Request& request, int64_t unm
   std::vector<Tensor> parts;
   std::optional<LogprobSlopes> slopes;
   if (with_slopes) slopes.emplace(rows, hidden, head.weight);
-  for_each_part(hidden, head.weight, head.bias, [&](const Tensor& part, int64_t first) {
+  const at::ScalarType dtype = dtype_of_logits(head, request);
+  for_each_part(hidden, head.weight, head.bias, dtype, [&](const Tensor& part, int64_t first) {
     parts.push_back(rows.summarize(part, head.first + first));
     if (slopes) slopes->add(part, first, parts.back());
   });
@@ -140,8 +147,10 @@ HeadGradients differentiate_head(const Head& head, const Request& request, int64
   auto [grad_hidden, grad_weight, grad_bias] = allocate_gradients({hidden, head.weight}, wanted);
   const bool narrow = hidden.element_size() < 4;
   Tensor sum = narrow ? at::zeros_like(grad_hidden, at::kFloat) : grad_hidden.zero_();
-  for_each_part(hidden, head.weight, head.bias, [&](const Tensor& part, int64_t first) {
-    const Tensor grad = rows.differentiate(part, head.first + first, seeds, saved);
+  const at::ScalarType dtype = dtype_of_logits(head, request);
+  for_each_part(hidden, head.weight, head.bias, dtype, [&](const Tensor& part, int64_t first) {
+    const Tensor grad =
+        rows.differentiate(part, head.first + first, seeds, saved).to(hidden.scalar_type());
     const auto own = [&](const Tensor& whole) { return whole.narrow(0, first, part.size(1)); };
     if (wanted[0]) add_product(sum, grad, own(head.weight));
     if (wanted[1]) sum_over_rows(own(grad_weight), grad, hidden);

@@ -13,7 +13,7 @@ using at::Tensor;
 
 // A part is a small share of the logits. A CPU wants it in its cache. An accelerator wants few
 // launches, and a row of at most 64 KiB, which one launch summarises.
-int64_t part_width(const Tensor& hidden, int64_t vocabulary) {
+int64_t part_width(const Tensor& hidden, int64_t vocabulary, at::ScalarType dtype) {
   constexpr int64_t kTile = 256, kShare = 32;
   const auto holding = [&](int bits) {
     return (int64_t{1} << bits) / std::max<int64_t>(1, hidden.size(0));
@@ -21,8 +21,26 @@ int64_t part_width(const Tensor& hidden, int64_t vocabulary) {
   const int64_t most = hidden.is_cpu()
                            ? std::min(holding(21), vocabulary / kShare)
                            : std::min(std::clamp(vocabulary / kShare, holding(24), holding(26)),
-                                      (64 << 10) / hidden.element_size());
+                                      (64 << 10) / static_cast<int64_t>(at::elementSize(dtype)));
   return std::min(vocabulary, std::max(kTile, most / kTile * kTile));
+}
+
+// A CPU has no product of 16-bit matrices with a float32 result.
+bool widens_products(const Tensor& tensor) { return has_kernels(tensor.device().type()); }
+
+// out = left right + bias. `bias` may be undefined.
+void project(Tensor out, const Tensor& left, const Tensor& right, const Tensor& bias) {
+  const at::ScalarType dtype = out.scalar_type();
+  if (left.scalar_type() != dtype) {
+    at::mm_out(out, left, right, dtype);
+  } else if (bias.defined() && !(out.is_cpu() && out.element_size() > 2)) {
+    at::addmm_out(out, bias.to(dtype), left, right.to(dtype));
+    return;
+  } else {
+    at::mm_out(out, left, right.to(dtype));
+  }
+  // BLAS would add each block of the width to the bias, and round at its size every time.
+  if (bias.defined()) out += bias;
 }
 
 constexpr int64_t kRun = 128;
@@ -47,22 +65,16 @@ void add_in_runs(Tensor& sum, const Tensor& left, const Tensor& right, int64_t r
 }  // namespace
 
 void for_each_part(const Tensor& hidden, const Tensor& weight, const Tensor& bias,
-                   const std::function<void(const Tensor&, int64_t)>& body) {
+                   at::ScalarType dtype, const std::function<void(const Tensor&, int64_t)>& body) {
   const int64_t rows = hidden.size(0), vocabulary = weight.size(0);
-  const int64_t step = part_width(hidden, vocabulary);
-  const Tensor buffer = hidden.new_empty({rows * step});
+  const int64_t step = part_width(hidden, vocabulary, dtype);
+  const Tensor buffer = hidden.new_empty({rows * step}, dtype);
+  const Tensor states = widens_products(hidden) ? hidden : hidden.to(dtype);
   for (int64_t first = 0; first < vocabulary; first += step) {
     const int64_t count = std::min(step, vocabulary - first);
-    Tensor part = buffer.narrow(0, 0, rows * count).view({rows, count});
-    const Tensor columns = weight.narrow(0, first, count).t();
-    if (!bias.defined()) {
-      at::mm_out(part, hidden, columns);
-    } else if (part.is_cpu() && part.element_size() > 2) {
-      // BLAS would add each block of the width to the bias, and round at its size every time.
-      at::mm_out(part, hidden, columns).add_(bias.narrow(0, first, count));
-    } else {
-      at::addmm_out(part, bias.narrow(0, first, count), hidden, columns);
-    }
+    const Tensor part = buffer.narrow(0, 0, rows * count).view({rows, count});
+    project(part, states, weight.narrow(0, first, count).t(),
+            bias.defined() ? bias.narrow(0, first, count) : bias);
     body(part, first);
   }
 }
@@ -77,11 +89,10 @@ void sum_over_rows(Tensor out, const Tensor& grad, const Tensor& hidden) {
   add_in_runs(out, grad.slice(0, run).t(), hidden.slice(0, run), run);
 }
 
-// A CPU has no product of 16-bit matrices with a float32 result.
 void add_product(Tensor& sum, const Tensor& grad, const Tensor& weight) {
   const at::ScalarType wide = sum.scalar_type();
-  if (grad.scalar_type() != wide && has_kernels(sum.device().type())) {
-    at::addmm_out(sum, sum, grad, weight, wide);
+  if (weight.scalar_type() != wide && widens_products(sum)) {
+    at::addmm_out(sum, sum, grad.to(weight.scalar_type()), weight, wide);
   } else {
     add_in_runs(sum, grad.to(wide), weight.to(wide), std::max(kRun, weight.size(1)));
   }

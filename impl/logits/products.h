@@ -9,8 +9,9 @@
 namespace assay::logits {
 
 // Calls body(logits, first column). The logits are the body's to overwrite. `bias` may be
-// undefined.
+// undefined. `dtype` is that of the inputs or, for 16 bits, float32.
 void for_each_part(const at::Tensor& hidden, const at::Tensor& weight, const at::Tensor& bias,
+                   at::ScalarType dtype,
                    const std::function<void(const at::Tensor&, int64_t)>& body);
 
 // out = grad' hidden.

@@ -130,6 +130,28 @@ def test_a_rows_bits_do_not_depend_on_its_batch(device, dtype, options):
         same(part, [each[rows] for each in whole])
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("frozen", [False, True])
+@pytest.mark.parametrize("shift", [None, 0.3])
+def test_a_soft_caps_slope_magnifies_no_rounding_of_the_logits(device, dtype, frozen, shift):
+    # Column 0 takes the probability and has no weights, so the gradient is the label's slope alone.
+    hidden = torch.linspace(24, 36, 97).to(device, dtype)[:, None]
+    weight = torch.tensor([[0], [-1.154]]).to(device, dtype)
+    bias = shift and torch.tensor([0, shift]).to(device, dtype)
+    labels, options = hidden.new_ones(97, dtype=torch.long), {"softcap": 32.2, "logit_scale": 3.64}
+
+    def gradient(function, leaf):
+        return torch.autograd.grad(function(leaf.requires_grad_())[0].sum(), leaf)[0].double()
+
+    logits = lambda x: x @ weight.double().T + (bias.double() if shift else 0)  # noqa: E731
+    expected = gradient(lambda x: plain(logits(x), labels, **options), hidden.double())
+    weight.requires_grad_(not frozen)
+    found = gradient(
+        lambda x: token_stats_from_hidden(x, weight, labels, bias=bias, **options), hidden
+    )
+    assert_close(found, expected, rtol=torch.finfo(dtype).eps, atol=0)
+
+
 def test_a_capped_peak_keeps_the_digits_of_its_log_prob(device):
     logits = torch.tensor([[-90.0, 17.3, -math.inf]], device=device)
     logprob, _ = token_stats(logits, torch.tensor([1], device=device), softcap=30.0)

@@ -120,8 +120,15 @@ class OneLaunch {
 Tensor& widening_addmm(const Tensor& self, const Tensor& left, const Tensor& right,
                        at::ScalarType wide, const at::Scalar& beta, const at::Scalar& alpha,
                        Tensor& out) {
+  TORCH_CHECK(left.dtype() == right.dtype(), "input dtypes must be the same");
   const OneLaunch counted;
   return out.copy_(self.to(wide).addmm(left.to(wide), right.to(wide), beta, alpha));
+}
+
+Tensor& widening_mm(const Tensor& left, const Tensor& right, at::ScalarType wide, Tensor& out) {
+  TORCH_CHECK(left.dtype() == right.dtype(), "input dtypes must be the same");
+  const OneLaunch counted;
+  return out.copy_(left.to(wide).mm(right.to(wide)));
 }
 
 Tensor convolution(const Tensor& input, const Tensor& weight, const Maybe<Tensor>& bias,
@@ -225,6 +232,7 @@ TORCH_LIBRARY_IMPL(aten, PrivateUse1, library) {
   library.impl("zero_", [](Tensor& self) -> Tensor& { return fill(self, 0); });
   library.impl("record_stream", [](Tensor&, at::Stream stream) { stream.synchronize(); });
   library.impl("addmm.dtype_out", widening_addmm);
+  library.impl("mm.dtype_out", widening_mm);
   library.impl("histc", histc_of_any_dtype);
   library.impl("div.out", torch::CppFunction::makeFromBoxedFunction<divide>());
   library.impl("convolution_overrideable", convolution);
