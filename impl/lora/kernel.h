@@ -22,7 +22,7 @@ struct Operand {
 };
 
 // A running sum's error grows with its length, so a longer one is made of runs of so many ranks.
-inline constexpr int64_t kRunOfRanks = 64;
+inline constexpr int64_t kRunOfRanks = 32;
 
 // weight = factor * weight + scale * (left @ right), element by element. Products are summed in
 // Wide<T>, and the weight joins last, so that it is rounded once.

@@ -338,3 +338,14 @@ def test_a_tied_head_that_was_replaced_by_a_saved_copy_is_no_obstacle():
         model.merge_adapter()
     assert layers[0].merged
     assert_close(model(tokens), unmerged)
+
+
+@pytest.mark.usefixtures("version")
+@pytest.mark.parametrize("rank", [64, 128, 384])
+def test_equal_terms_which_all_round_one_way_stay_within_the_bound(device, rank):
+    torch.manual_seed(0)
+    b, a = torch.randn(700, 1).to(device), torch.randn(1, 700).to(device)
+    weight = torch.zeros(700, 700, device=device)
+    merge_(weight, b.expand(-1, rank), a.expand(rank, -1), 1.7)
+    error = weight / (b.double() * a * rank * 1.7) - 1
+    assert error.abs().max() < 8 * torch.finfo(torch.float32).eps
