@@ -61,12 +61,18 @@ Tensor allocate(const Tensor& rewards, const MaybeTensor& ids, int64_t size, dou
 }
 
 // normalize_group, on tensors. `first` is the place of the first reward of each one's group.
-Tensor advantages_aten(const Tensor& rewards, const Tensor& first,
-                       const AdvantageOptions& options) {
-  const auto total = [&](const Tensor& values) {
+Tensor advantages_aten(const Tensor& given, const Tensor& first, const AdvantageOptions& options) {
+  const auto running = [&](const Tensor& values) {
     return at::zeros_like(values).index_add_(0, first, values).index_select(0, first);
   };
-  const Tensor members = total(at::ones_like(rewards)),
+  // Leading digits on a grid that fits the group's total add up exactly, in any order.
+  const auto total = [&](const Tensor& values) {
+    if (given.scalar_type() != at::kDouble) return running(values);
+    const Tensor grid = running(values.abs()) * 4;
+    const Tensor leading = (values + grid - grid).nan_to_num_(0, 0, 0);
+    return running(leading) + running(values - leading);
+  };
+  const Tensor rewards = given.to(at::kDouble), members = running(at::ones_like(rewards)),
                offsets = rewards - rewards.index_select(0, first);
   Tensor distances = offsets - total(offsets) / members;
   if (!options.scale) return distances;
@@ -106,8 +112,7 @@ Tensor run(const Tensor& rewards, const MaybeTensor& ids, int64_t size, double e
             : at::arange(0, result.numel(), size, rewards.options().dtype(at::kLong))
                   .repeat_interleave(size);
     return result.copy_(
-        advantages_aten(rewards.flatten().to(at::kDouble), first, {eps, correction, scale})
-            .view_as(result));
+        advantages_aten(rewards.flatten(), first, {eps, correction, scale}).view_as(result));
   }
   // Large integers would lose their differences in the result's dtype.
   const Tensor values =

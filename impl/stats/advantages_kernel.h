@@ -2,6 +2,7 @@
 
 #include <cmath>
 #include <cstdint>
+#include <type_traits>
 
 #include "assay/kernel/dtype.h"
 
@@ -25,6 +26,22 @@ struct AdvantageArgs {
   ASSAY_HOST_DEVICE int64_t tasks() const { return ids == nullptr ? count / size : count; }
 };
 
+// The sum of term(i). For float64 rewards it has no digits to spare, so what each addition loses
+// is kept (Knuth's two-sum).
+template <typename T, typename Term>
+ASSAY_HOST_DEVICE inline double group_sum(int64_t begin, int64_t end, const Term& term) {
+  double sum = 0, lost = 0;
+  for (int64_t i = begin; i < end; ++i) {
+    const double value = term(i), next = sum + value;
+    if constexpr (std::is_same_v<T, double>) {
+      const double taken = next - sum;
+      lost += (sum - (next - taken)) + (value - taken);
+    }
+    sum = next;
+  }
+  return std::isfinite(sum) ? sum + lost : sum;
+}
+
 // Does the task's group, if it is the first of one.
 template <typename T>
 ASSAY_HOST_DEVICE inline void normalize_group(const AdvantageArgs& args, int64_t task) {
@@ -40,11 +57,11 @@ ASSAY_HOST_DEVICE inline void normalize_group(const AdvantageArgs& args, int64_t
 
   // About the first reward, so that equal ones give exactly 0.
   const double pivot = reward(begin), members = static_cast<double>(end - begin);
-  double mean = 0, squares = 0;
-  for (int64_t i = begin; i < end; ++i) mean += reward(i) - pivot;
-  mean /= members;
+  const double mean =
+      group_sum<T>(begin, end, [&](int64_t i) { return reward(i) - pivot; }) / members;
   const auto distance = [&](int64_t i) { return reward(i) - pivot - mean; };
-  for (int64_t i = begin; i < end; ++i) squares += distance(i) * distance(i);
+  const double squares =
+      group_sum<T>(begin, end, [&](int64_t i) { return distance(i) * distance(i); });
   const double spread =
       args.scale ? std::sqrt(squares / (members - args.correction)) + args.eps : 1;
   for (int64_t i = begin; i < end; ++i) {
