@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import PLAIN_TERMS, Exact, accumulator_for, running_share
+from . import PLAIN_TERMS, Exact, accumulator_for, products, running_share
 from .logits import Shaping, token_stats, token_stats_gradient
 
 _CHUNK_ELEMENTS = 1 << 24
@@ -34,7 +34,7 @@ def _projected(
     step = max(1, _CHUNK_ELEMENTS // len(weight))
     for start in range(0, max(1, len(rows)), step):
         at = slice(start, start + step)
-        product = rows[at] @ matrix.T
+        product = products.product(rows[at], matrix.T, hidden.dtype)
         if on_a_grid:
             yield at, (product + shift).to(hidden.dtype), None
             continue
@@ -96,8 +96,6 @@ def hidden_gradients(
     magnitudes = weight.detach().abs().float()
     # The largest gradient of a logit, in each row and in each column.
     by_row, by_column = rows.new_zeros(len(rows), 1), rows.new_zeros(len(weight), 1)
-    # For float64 inputs this version is no wider than a kernel, so its sums are made in runs.
-    run = 512 if hidden.dtype == torch.float64 else 1 << 30
     growth, steepest = rows.new_ones(()), _steepest(labels, keywords)
     for at, logits, blur in _projected(hidden, matrix, bias, steepest, on_a_grid):
         seeds = upstream.reshape(2, -1)[:, at]
@@ -114,15 +112,12 @@ def hidden_gradients(
             by_row[at] = found.value.abs().amax(1, keepdim=True)
             by_column = by_column.maximum(found.value.abs().amax(0)[:, None])
         size = found.value.abs().float().add_(smallest).mul_(rounding).add_(found.terms)
-        for sums, grad, left, right in (
-            (values, found.value, rows[at], matrix),
-            (terms, size, rows[at].abs().float(), magnitudes),
-        ):
-            for part, columns in zip(grad.split(run, 1), right.split(run), strict=True):
-                sums[0][at] += part @ columns
-            for part, states in zip(grad.split(run), left.split(run), strict=True):
-                sums[1].addmm_(part.T, states)
-            sums[2] += grad.sum(0)
+        values[0][at] = products.product(found.value, matrix, hidden.dtype)
+        products.add_product(values[1], found.value.T, rows[at], hidden.dtype)
+        values[2] += found.value.sum(0)
+        terms[0][at] = size @ magnitudes
+        terms[1].addmm_(size.T, rows[at].abs().float())
+        terms[2] += size.sum(0)
     inputs = [hidden, weight] if bias is None else [hidden, weight, bias]
     widest = rows.abs().amax(0) if len(rows) else 0
     largest = (by_row * magnitudes.amax(0), by_column * widest, by_column[:, 0])
@@ -132,8 +127,6 @@ def hidden_gradients(
         value, size, lost = (
             each.view(like.shape) for each in (value, size, lost.nan_to_num_(0, 0))
         )
-        if like.dtype == torch.float64:  # Then this version's own running sums err as much.
-            return Exact(value, like.dtype, size * (1 + lost), accumulator, growth)
         return Exact(value, like.dtype, size, accumulator, growth + lost)
 
     return list(map(exact, inputs, values, terms, largest, (len(weight), len(rows), len(rows))))

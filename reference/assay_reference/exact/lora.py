@@ -1,13 +1,12 @@
 """LoRA merging. A merged layer must compute what its unmerged forward pass does."""
 
 from collections.abc import Sequence
-from functools import reduce
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from . import Exact, accumulator_for
+from . import Exact, accumulator_for, products
 
 
 def layers(model: nn.Module) -> dict[str, Any]:
@@ -46,9 +45,7 @@ def _product(layer: Any, name: str) -> tuple[Tensor, Tensor]:
     else:
         b, a = layer.lora_B[name].weight, layer.lora_A[name].weight
     b, a = _wide(b).flatten(1) * layer.scaling[name], _wide(a).flatten(1)
-    # In short runs, since a float64 weight is as wide as this sum.
-    runs = map(torch.mm, b.split(32, 1), a.split(32))
-    return reduce(torch.add, runs), b.abs() @ a.abs()
+    return products.product(b, a, layer.base_layer.weight.dtype), b.abs() @ a.abs()
 
 
 def _magnitude(layer: Any, name: str) -> Tensor:
