@@ -149,10 +149,10 @@ HeadGradients differentiate_head(const Head& head, const Request& request, int64
   Tensor sum = narrow ? at::zeros_like(grad_hidden, at::kFloat) : grad_hidden.zero_();
   const at::ScalarType dtype = dtype_of_logits(head, request);
   for_each_part(hidden, head.weight, head.bias, dtype, [&](const Tensor& part, int64_t first) {
-    const Tensor grad =
-        rows.differentiate(part, head.first + first, seeds, saved).to(hidden.scalar_type());
+    const Tensor unrounded = rows.differentiate(part, head.first + first, seeds, saved);
+    const Tensor grad = unrounded.to(hidden.scalar_type());
     const auto own = [&](const Tensor& whole) { return whole.narrow(0, first, part.size(1)); };
-    if (wanted[0]) add_product(sum, grad, own(head.weight));
+    if (wanted[0]) add_product(sum, sum.is_cpu() ? unrounded : grad, own(head.weight));
     if (wanted[1]) sum_over_rows(own(grad_weight), grad, hidden);
     if (Tensor out = wanted[2] ? own(grad_bias) : Tensor(); wanted[2]) at::sum_out(out, grad, 0);
   });

@@ -25,8 +25,13 @@ int64_t part_width(const Tensor& hidden, int64_t vocabulary, at::ScalarType dtyp
   return std::min(vocabulary, std::max(kTile, most / kTile * kTile));
 }
 
-// A CPU has no product of 16-bit matrices with a float32 result.
-bool widens_products(const Tensor& tensor) { return has_kernels(tensor.device().type()); }
+// Whether Torch multiplies such 16-bit matrices into `wide`. On a CPU it never does.
+bool widens_products(const Tensor& matrix, at::ScalarType wide) {
+  const bool is_refused =
+      matrix.scalar_type() == at::kHalf && at::globalContext().allowFP16AccumulationCuBLAS();
+  return matrix.element_size() == 2 && wide == at::kFloat && !is_refused &&
+         has_kernels(matrix.device().type());
+}
 
 // out = left right + bias. `bias` may be undefined.
 void project(Tensor out, const Tensor& left, const Tensor& right, const Tensor& bias) {
@@ -69,7 +74,7 @@ void for_each_part(const Tensor& hidden, const Tensor& weight, const Tensor& bia
   const int64_t rows = hidden.size(0), vocabulary = weight.size(0);
   const int64_t step = part_width(hidden, vocabulary, dtype);
   const Tensor buffer = hidden.new_empty({rows * step}, dtype);
-  const Tensor states = widens_products(hidden) ? hidden : hidden.to(dtype);
+  const Tensor states = widens_products(hidden, dtype) ? hidden : hidden.to(dtype);
   for (int64_t first = 0; first < vocabulary; first += step) {
     const int64_t count = std::min(step, vocabulary - first);
     const Tensor part = buffer.narrow(0, 0, rows * count).view({rows, count});
@@ -81,9 +86,8 @@ void for_each_part(const Tensor& hidden, const Tensor& weight, const Tensor& bia
 
 // In 16 bits, the result's own rounding outweighs that of the sum.
 void sum_over_rows(Tensor out, const Tensor& grad, const Tensor& hidden) {
-  const bool is_cheap = out.is_cpu() && out.scalar_type() == at::kFloat;
   const int64_t run = out.element_size() < 4 ? hidden.size(0)
-                      : is_cheap             ? kRun
+                      : out.is_cpu()         ? kRun
                                              : std::max(kRun, hidden.size(1));
   at::mm_out(out, grad.slice(0, 0, run).t(), hidden.slice(0, 0, run));
   add_in_runs(out, grad.slice(0, run).t(), hidden.slice(0, run), run);
@@ -91,10 +95,12 @@ void sum_over_rows(Tensor out, const Tensor& grad, const Tensor& hidden) {
 
 void add_product(Tensor& sum, const Tensor& grad, const Tensor& weight) {
   const at::ScalarType wide = sum.scalar_type();
-  if (weight.scalar_type() != wide && widens_products(sum)) {
-    at::addmm_out(sum, sum, grad.to(weight.scalar_type()), weight, wide);
-  } else {
+  if (!widens_products(weight, wide)) {
     add_in_runs(sum, grad.to(wide), weight.to(wide), std::max(kRun, weight.size(1)));
+  } else if (sum.size(0) == 1) {  // addmm would take one row for a bias, which cannot be wide.
+    sum += at::mm(grad.to(weight.scalar_type()), weight, wide);
+  } else {
+    at::addmm_out(sum, sum, grad.to(weight.scalar_type()), weight, wide);
   }
 }
 

@@ -17,7 +17,7 @@ void for_each_part(const at::Tensor& hidden, const at::Tensor& weight, const at:
 // out = grad' hidden.
 void sum_over_rows(at::Tensor out, const at::Tensor& grad, const at::Tensor& hidden);
 
-// sum += grad weight, with no rounding to 16 bits on the way.
+// sum += grad weight, with no sum rounded to 16 bits. `grad` may be wider than the weight.
 void add_product(at::Tensor& sum, const at::Tensor& grad, const at::Tensor& weight);
 
 }  // namespace assay::logits

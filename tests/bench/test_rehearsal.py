@@ -80,14 +80,42 @@ print(json.dumps([launches(n * 32768, frozen) for frozen in (False, True) for n 
 """
 
 
-def test_a_part_from_hidden_states_costs_its_products_and_one_launch():
+def printed_by(program):
     environment = os.environ | {"PYTHONPATH": os.pathsep.join([PATH, str(ROOT / "build/site")])}
-    printed = subprocess.check_output([sys.executable, "-c", LAUNCHES], env=environment)
-    two, four, eight, *frozen = json.loads(printed)
+    return json.loads(subprocess.check_output([sys.executable, "-c", program], env=environment))
+
+
+def test_a_part_from_hidden_states_costs_its_products_and_one_launch():
+    two, four, eight, *frozen = printed_by(LAUNCHES)
     # Joining the parts costs the same again for each doubling, which this difference leaves out.
     forward, backward = ((c - 2 * b + a) / 2 for a, b, c in zip(two, four, eight, strict=True))
     assert (forward, backward) == (1 + 1, 3 + 1)
     assert len({backward for _, backward in frozen}) == 1
+
+
+WIDENING = """
+import itertools, json, torch, torch_assay
+
+def error(accumulates, dtype, result, rows, softcap):
+    torch.backends.cuda.matmul.allow_fp16_accumulation = accumulates
+    inputs = torch.randn(rows, 8).to(dtype), torch.randn(50, 8).to(dtype), torch.arange(rows)
+    found = []
+    for device in ("rehearsal", "cpu"):
+        hidden, *rest = (each.to(device) for each in inputs)
+        logprobs, _ = torch_assay.token_stats_from_hidden(
+            hidden.requires_grad_(), *rest, dtype=result, softcap=softcap
+        )
+        found += [torch.autograd.grad(logprobs.sum(), hidden)[0].cpu().double()]
+    return ((found[0] - found[1]).norm() / found[1].norm()).item() / torch.finfo(dtype).eps
+
+torch.manual_seed(0)
+choices = (False, True), (torch.half, torch.float), (None, torch.double), (1, 3), (None, 5.0)
+print(json.dumps([error(*each) for each in itertools.product(*choices)]))
+"""
+
+
+def test_from_hidden_states_only_products_that_cuda_has_are_asked_for():
+    assert all(error < 4 for error in printed_by(WIDENING))
 
 
 @pytest.mark.parametrize("utility", PEER_FAULTS)

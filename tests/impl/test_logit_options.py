@@ -152,6 +152,16 @@ def test_a_soft_caps_slope_magnifies_no_rounding_of_the_logits(device, dtype, fr
     assert_close(found, expected, rtol=torch.finfo(dtype).eps, atol=0)
 
 
+def test_on_a_cpu_small_capped_gradients_are_summed_before_they_meet_float16():
+    torch.manual_seed(0)
+    hidden, weight = torch.randn(4, 64).half(), torch.randn(32_000, 64).half()
+    weight[:, 0], hidden[:, 0] = 10, 15
+    options = {"labels": torch.arange(4), "softcap": 30.0}
+    expected = with_gradients(unfused(plain), hidden.double(), weight.double(), **options)[2]
+    found = with_gradients(token_stats_from_hidden, hidden, weight, **options)[2]
+    assert_close(found.double(), expected, rtol=0, atol=expected.abs().max().item() / 512)
+
+
 def test_a_capped_peak_keeps_the_digits_of_its_log_prob(device):
     logits = torch.tensor([[-90.0, 17.3, -math.inf]], device=device)
     logprob, _ = token_stats(logits, torch.tensor([1], device=device), softcap=30.0)

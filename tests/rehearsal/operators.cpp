@@ -117,16 +117,24 @@ class OneLaunch {
   int64_t before_ = counts().launches;
 };
 
+// What Torch asks on CUDA.
+void check_widening(const Tensor& left, const Tensor& right, at::ScalarType wide) {
+  TORCH_CHECK(left.dtype() == right.dtype() && left.element_size() == 2 && wide == at::kFloat,
+              "only 16-bit matrices of one dtype are widened, and only to float32");
+  TORCH_CHECK(left.dtype() != at::kHalf || !at::globalContext().allowFP16AccumulationCuBLAS(),
+              "float16 is not widened under allow_fp16_accumulation");
+}
+
 Tensor& widening_addmm(const Tensor& self, const Tensor& left, const Tensor& right,
                        at::ScalarType wide, const at::Scalar& beta, const at::Scalar& alpha,
                        Tensor& out) {
-  TORCH_CHECK(left.dtype() == right.dtype(), "input dtypes must be the same");
+  check_widening(left, right, wide);
   const OneLaunch counted;
   return out.copy_(self.to(wide).addmm(left.to(wide), right.to(wide), beta, alpha));
 }
 
 Tensor& widening_mm(const Tensor& left, const Tensor& right, at::ScalarType wide, Tensor& out) {
-  TORCH_CHECK(left.dtype() == right.dtype(), "input dtypes must be the same");
+  check_widening(left, right, wide);
   const OneLaunch counted;
   return out.copy_(left.to(wide).mm(right.to(wide)));
 }
@@ -233,6 +241,11 @@ TORCH_LIBRARY_IMPL(aten, PrivateUse1, library) {
   library.impl("record_stream", [](Tensor&, at::Stream stream) { stream.synchronize(); });
   library.impl("addmm.dtype_out", widening_addmm);
   library.impl("mm.dtype_out", widening_mm);
+  library.impl("mm.dtype",
+               [](const Tensor& left, const Tensor& right, at::ScalarType wide) -> Tensor {
+                 Tensor out = left.new_empty({left.size(0), right.size(1)}, wide);
+                 return widening_mm(left, right, wide, out);
+               });
   library.impl("histc", histc_of_any_dtype);
   library.impl("div.out", torch::CppFunction::makeFromBoxedFunction<divide>());
   library.impl("convolution_overrideable", convolution);
