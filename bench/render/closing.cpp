@@ -16,7 +16,9 @@ namespace {
 std::string outcome_text(const Report& report) {
   const ExitCode code = outcome(report);
   const bool has_candidates = !options_of(report.environment).candidates.empty();
-  const char* lead = code == kPassed         ? "Passed."
+  const char* passed =
+      report.baseline ? "The checks passed; only the gate judges the times." : "Passed.";
+  const char* lead = code == kPassed         ? passed
                      : code == kFailed       ? "Failed."
                      : report.is_cut_short() ? "Not finished: the deadline passed."
                      : has_candidates        ? "No verdict: every check of a candidate was skipped."

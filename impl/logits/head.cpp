@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "assay/cuda/kernels.h"
+#include "assay/logits/label_logits.h"
 #include "assay/logits/logprob_slopes.h"
 #include "assay/logits/products.h"
 #include "assay/logits/request.h"
@@ -69,10 +70,21 @@ class Selection {
   Tensor masked_, index_;
 };
 
-// Far into a soft cap, its slope would magnify the rounding of a 16-bit logit many times.
-at::ScalarType dtype_of_logits(const Head& head, const Request& request) {
-  const at::ScalarType given = head.hidden.scalar_type();
-  return request.gain == 0 ? given : at::promote_types(given, at::kFloat);
+// `for_each_part` for the selected rows. Far into a soft cap, its slope magnifies a logit's error
+// many times, so the logits must be more accurate than `linear` makes them.
+void for_each_part_of(const Head& head, const Tensor& hidden, const Request& selected,
+                      const std::function<void(const Tensor&, int64_t)>& body) {
+  if (selected.gain == 0 || head.weight.size(0) == 0)
+    return for_each_part(hidden, head.weight, head.bias, hidden.scalar_type(), body);
+  if (hidden.element_size() == 2)
+    return for_each_part(hidden, head.weight, head.bias, at::kFloat, body);
+  const LabelLogits labels(hidden, head.weight, head.bias,
+                           selected.labels.to(at::kLong) - head.first);
+  for_each_part(hidden, head.weight, head.bias, hidden.scalar_type(),
+                [&](const Tensor& part, int64_t first) {
+                  labels.write(part, first);
+                  body(part, first);
+                });
 }
 
 // As `linear` would cast it.
@@ -103,13 +115,13 @@ HeadSummary summarize_head(const Head& head, const Request& request, int64_t unm
   check_storages(head, request.labels);
   check_rows(kFromHidden, request, head.vocabulary);
   const Selection selection(request.scales, unmasked);
-  const RowsInParts rows(selection.take(request), head.vocabulary);
+  const Request selected = selection.take(request);
+  const RowsInParts rows(selected, head.vocabulary);
   const Tensor hidden = selection.take_hidden(head.hidden);
   std::vector<Tensor> parts;
   std::optional<LogprobSlopes> slopes;
   if (with_slopes) slopes.emplace(rows, hidden, head.weight);
-  const at::ScalarType dtype = dtype_of_logits(head, request);
-  for_each_part(hidden, head.weight, head.bias, dtype, [&](const Tensor& part, int64_t first) {
+  for_each_part_of(head, hidden, selected, [&](const Tensor& part, int64_t first) {
     parts.push_back(rows.summarize(part, head.first + first));
     if (slopes) slopes->add(part, first, parts.back());
   });
@@ -147,8 +159,7 @@ HeadGradients differentiate_head(const Head& head, const Request& request, int64
   auto [grad_hidden, grad_weight, grad_bias] = allocate_gradients({hidden, head.weight}, wanted);
   const bool narrow = hidden.element_size() < 4;
   Tensor sum = narrow ? at::zeros_like(grad_hidden, at::kFloat) : grad_hidden.zero_();
-  const at::ScalarType dtype = dtype_of_logits(head, request);
-  for_each_part(hidden, head.weight, head.bias, dtype, [&](const Tensor& part, int64_t first) {
+  for_each_part_of(head, hidden, selected, [&](const Tensor& part, int64_t first) {
     const Tensor unrounded = rows.differentiate(part, head.first + first, seeds, saved);
     const Tensor grad = unrounded.to(hidden.scalar_type());
     const auto own = [&](const Tensor& whole) { return whole.narrow(0, first, part.size(1)); };

@@ -152,6 +152,31 @@ def test_a_soft_caps_slope_magnifies_no_rounding_of_the_logits(device, dtype, fr
     assert_close(found, expected, rtol=torch.finfo(dtype).eps, atol=0)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("frozen", [False, True])
+@pytest.mark.parametrize(("rows", "width"), [(50, 4096), (2, 100_000)])
+def test_a_labels_slope_shows_no_error_of_terms_that_cancel(device, dtype, frozen, rows, width):
+    torch.manual_seed(0)
+    terms, scales = torch.randn(rows, width, dtype=dtype) * 30, torch.randn(width, dtype=dtype)
+    rest = torch.linspace(-9, -4, rows, dtype=dtype)[:, None]
+    # So the label's logit is `rest` - 1, and the other 299 are 0.
+    hidden, weight = (
+        torch.cat([rest, terms, -terms], 1),
+        torch.zeros(300, 2 * width + 1, dtype=dtype),
+    )
+    weight[-1], bias = torch.cat([scales.new_ones(1), scales, scales]), weight.new_zeros(300)
+    bias[-1] = -1
+    hidden, weight, bias = (each.to(device) for each in (hidden, weight, bias))
+    labels, options = torch.full([rows], 299, device=device), {"softcap": 8.0}
+    logprobs, _ = token_stats_from_hidden(
+        hidden.requires_grad_(), weight.requires_grad_(not frozen), labels, bias=bias, **options
+    )
+    logits = torch.nn.functional.pad(rest.double() - 1, (299, 0)).to(device).requires_grad_()
+    (expected,) = torch.autograd.grad(plain(logits, labels, **options)[0].sum(), logits)
+    (found,) = torch.autograd.grad(logprobs.sum(), hidden)
+    assert_close(found[:, 0].double(), expected[:, -1], rtol=0, atol=4 * torch.finfo(dtype).eps)
+
+
 def test_on_a_cpu_small_capped_gradients_are_summed_before_they_meet_float16():
     torch.manual_seed(0)
     hidden, weight = torch.randn(4, 64).half(), torch.randn(32_000, 64).half()
