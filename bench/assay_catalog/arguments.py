@@ -185,6 +185,9 @@ class Floats(TensorArgument):
         found.clamp_(limits.min / 2, limits.max / 2)
         if chosen.get("special", "none") != "none":
             places = values.special_places(rows, columns, chosen["special"], context)
+            if rows == 1 and chosen.get("layout") == "expanded":
+                places = places.clone()
+                places[:, :1] = False  # It may become the whole row.
             special = float(chosen["special value"])
             if math.isfinite(special):
                 special = min(max(special, limits.min), limits.max)

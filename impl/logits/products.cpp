@@ -3,6 +3,7 @@
 #include <ATen/ATen.h>
 
 #include <algorithm>
+#include <vector>
 
 #include "assay/operator/accelerator.h"
 
@@ -33,18 +34,34 @@ bool widens_products(const Tensor& matrix, at::ScalarType wide) {
          has_kernels(matrix.device().type());
 }
 
+// out = left right, on a CPU. BLAS cuts the width of a large product into blocks. A thin one it may
+// add up in one running sum, even onto what `out` held.
+void multiply_in_runs(Tensor& out, const Tensor& left, const Tensor& right) {
+  const at::ScalarType dtype = out.scalar_type();
+  const bool is_thin = std::min(out.size(0), out.size(1)) < 64;
+  const int64_t run = dtype == at::kDouble ? 64
+                      : is_thin            ? 256
+                                           : std::max<int64_t>(1, left.size(1));
+  const std::vector<Tensor> lefts = left.split(run, 1), rights = right.split(run);
+  at::mm_out(out, lefts[0], rights[0].to(dtype));
+  Tensor next = out.new_empty({0});
+  for (size_t i = 1; i < lefts.size(); ++i) out += at::mm_out(next, lefts[i], rights[i].to(dtype));
+}
+
 // out = left right + bias. `bias` may be undefined.
 void project(Tensor out, const Tensor& left, const Tensor& right, const Tensor& bias) {
   const at::ScalarType dtype = out.scalar_type();
   if (left.scalar_type() != dtype) {
     at::mm_out(out, left, right, dtype);
-  } else if (bias.defined() && !(out.is_cpu() && out.element_size() > 2)) {
+  } else if (out.is_cpu() && out.element_size() > 2) {
+    multiply_in_runs(out, left, right);
+  } else if (bias.defined()) {
     at::addmm_out(out, bias.to(dtype), left, right.to(dtype));
     return;
   } else {
     at::mm_out(out, left, right.to(dtype));
   }
-  // BLAS would add each block of the width to the bias, and round at its size every time.
+  // Last, or each run would be rounded at the size of the bias.
   if (bias.defined()) out += bias;
 }
 
@@ -84,11 +101,13 @@ void for_each_part(const Tensor& hidden, const Tensor& weight, const Tensor& bia
   }
 }
 
-// In 16 bits, the result's own rounding outweighs that of the sum.
+// In 16 bits, the result's own rounding outweighs that of the sum. Float64 is chosen for its
+// digits.
 void sum_over_rows(Tensor out, const Tensor& grad, const Tensor& hidden) {
-  const int64_t run = out.element_size() < 4 ? hidden.size(0)
-                      : out.is_cpu()         ? kRun
-                                             : std::max(kRun, hidden.size(1));
+  const int64_t run = out.element_size() < 4             ? hidden.size(0)
+                      : !out.is_cpu()                    ? std::max(kRun, hidden.size(1))
+                      : out.scalar_type() == at::kDouble ? 16
+                                                         : kRun;
   at::mm_out(out, grad.slice(0, 0, run).t(), hidden.slice(0, 0, run));
   add_in_runs(out, grad.slice(0, run).t(), hidden.slice(0, run), run);
 }

@@ -29,6 +29,15 @@ def test_it_is_rounded_once(length, kind):
     assert_close(found, torch.tensor(expected, dtype=F64), rtol=2**-52, atol=0)
 
 
+def test_many_small_terms_cancel_one_large_one():
+    count = 200_003
+    left = torch.full((2, count + 1), 1 / count, dtype=F64)
+    left[:, 0] = -1
+    found = product(left, torch.full((count + 1, 2), 0.7, dtype=F64), F64)
+    expected = float((Fraction(1 / count) * count - 1) * Fraction(0.7))
+    assert (found - expected).abs().max() < 2**-52
+
+
 @pytest.mark.parametrize("value", [0, 5e-324, 1.7e308, math.inf, -math.inf, math.nan])
 def test_values_at_the_ends_of_the_range_give_the_plain_product(value):
     left = torch.tensor([[value, 0], [1, 2]], dtype=F64)

@@ -133,6 +133,15 @@ def test_the_hidden_states_gradient_is_rounded_once(device, dtype):
     assert (found != right).double().mean() < 0.02
 
 
+def test_on_a_cpu_a_wide_head_with_few_rows_keeps_its_digits():
+    torch.manual_seed(0)
+    hidden, weight = torch.rand(6, 1), torch.rand(8, 1) / 4096
+    labels = torch.arange(6)
+    found, _ = token_stats_from_hidden(hidden.repeat(1, 8192), weight.repeat(1, 8192), labels)
+    expected, _ = token_stats(hidden.double() @ weight.double().T * 8192, labels)
+    assert_close(found.double(), expected, rtol=0, atol=16 * torch.finfo(torch.float32).eps)
+
+
 def logprobs_and_slopes(function, hidden, weight, bias, labels, **keywords):
     logprobs, _ = function(hidden, weight.detach(), bias.detach(), labels, **keywords)
     upstream = torch.arange(labels.numel(), device=labels.device).view(labels.shape) - 2.5

@@ -11,18 +11,26 @@ def _leading(matrix: Tensor, dim: int, bits: int) -> Tensor:
     return (matrix / unit).round_().mul_(unit).nan_to_num_(0, 0, 0)
 
 
+def _split(left: Tensor, right: Tensor, depth: int) -> Tensor:
+    """The products of the leading bits add up exactly, in any order (Ozaki's splitting)."""
+    if depth == 0:
+        return left @ right
+    bits = (53 - len(right).bit_length()) // 2
+    first, second = _leading(left, 1, bits), _leading(right, 0, bits)
+    rest = _split(first, right - second, depth - 1) + _split(left - first, right, depth - 1)
+    return first @ second + rest
+
+
 def product(left: Tensor, right: Tensor, dtype: torch.dtype) -> Tensor:
     """Of float64 matrices, for inputs that were of `dtype`.
 
-    BLAS may add terms one by one, and so err as much as a float64 kernel. But the products of the
-    leading bits add up exactly in any order, and the rest is small (Ozaki's splitting).
+    BLAS may add terms one by one, and so err as much as a float64 kernel. Two splits are needed
+    where one term is far larger than the others, as a label's is.
     """
     plain = left @ right
     if dtype != torch.float64 or 0 in (*left.shape, *right.shape):
         return plain
-    bits = (53 - len(right).bit_length()) // 2
-    first, second = _leading(left, 1, bits), _leading(right, 0, bits)
-    careful = first @ second + (first @ (right - second) + (left - first) @ right)
+    careful = _split(left, right, 2)
     return careful.where(careful.isfinite(), plain)
 
 
