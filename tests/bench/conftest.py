@@ -63,8 +63,9 @@ class Assay:
         command = [str(word) for word in (self.program, *arguments)]
         command += [f"--catalog={catalog}"] if catalog else []
         out = self.folders.mktemp("report") / "report.json"
-        if command[1] in ("run", "verify") and "--out" not in command:
-            command += ["--out", str(out)]
+        if command[1] in ("run", "verify"):
+            command += [] if "--out" in command else ["--out", str(out)]
+            command += [] if any(word.startswith("--seed") for word in command) else ["--seed=1"]
         run = subprocess.run(
             command, env=self.environment(**variables), capture_output=True, text=True, timeout=1500
         )
