@@ -6,8 +6,7 @@ from torch import Tensor
 
 def _leading(matrix: Tensor, dim: int, bits: int) -> Tensor:
     """Rounded to so many bits of the largest value along `dim`, and 0 where that is not finite."""
-    exponent = matrix.abs().amax(dim, keepdim=True).frexp().exponent
-    unit = torch.ldexp(matrix.new_ones(exponent.shape), exponent - bits)
+    unit = (matrix.abs().amax(dim, keepdim=True).log2().floor() + (1 - bits)).exp2()
     return (matrix / unit).round_().mul_(unit).nan_to_num_(0, 0, 0)
 
 
